@@ -135,9 +135,11 @@ def write_image(path: PathLike, rgb: Array) -> None:
         draft.write_bytes(encode_image(rgb, Path(path).suffix))
 
 # %% ../nbs/03_images.ipynb #b1808cc0
-def resize(rgb: Array, height: int, width: int) -> Array:
-    """Stretch a picture to this size."""
+def resize(rgb: Array, height: int, width: int, out: Array | None = None) -> Array:
+    """Stretch a picture to this size, into `out` if it is given."""
     factors = rgb.shape[0] / height, rgb.shape[1] / width
     rows, columns = (math.ceil(factor / 2) if factor > 3 else 1 for factor in factors)
-    rgb = cv2.resize(rgb, (width * columns, height * rows), interpolation=cv2.INTER_LINEAR)
-    return rgb if rows == columns == 1 else cv2.resize(rgb, (width, height), interpolation=cv2.INTER_AREA)
+    if rows == columns == 1:
+        return cv2.resize(rgb, (width, height), out, interpolation=cv2.INTER_LINEAR)
+    blocks = cv2.resize(rgb, (width * columns, height * rows), interpolation=cv2.INTER_LINEAR)
+    return cv2.resize(blocks, (width, height), out, interpolation=cv2.INTER_AREA)

@@ -73,8 +73,10 @@ class Scoreboard:
         kinds = self.true_counts if kind is None else [kind]
         return 100 * float(np.mean([self.curve(k, threshold, keep)[1].sum() / self.true_counts[k] for k in kinds]))
 
-    def summary(self, num_select: int = 300) -> dict[str, float]:
-        """`sap5`, `sap10` and `sap15`, the same as `official_sap*`, and `deploy_sap*`."""
+    def summary(self, num_select: int = 300, class_names: Sequence[str] = ()) -> dict[str, float]:
+        """`sap5`, `sap10` and `sap15`, also as `official_sap*`; `deploy_sap*`; and of several classes, `sap*/NAME`."""
         official = {f"sap{threshold}": self.sap(threshold) for threshold in THRESHOLDS}
         deploy = {f"deploy_sap{threshold}": self.sap(threshold, num_select) for threshold in THRESHOLDS}
-        return official | {f"official_{name}": value for name, value in official.items()} | deploy
+        kinds = self.true_counts if len(class_names) > 1 else []
+        by_class = {f"sap{t}/{class_names[kind]}": self.sap(t, kind=kind) for kind in kinds for t in THRESHOLDS}
+        return official | {f"official_{name}": value for name, value in official.items()} | deploy | by_class

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # %% ../nbs/05_viz.ipynb #9591cfdc
 Colour = tuple[int, int, int]
 RED, GREEN, BLUE, YELLOW = (255, 40, 40), (0, 210, 60), (30, 110, 255), (255, 220, 0)
-PALETTE = np.array([RED, BLUE, GREEN, YELLOW, (230, 60, 230), (0, 210, 220), (255, 140, 0), (140, 80, 220)])
+PALETTE = np.array([(0, 235, 90), RED, BLUE, YELLOW, (230, 60, 230), (0, 210, 220), (255, 140, 0), (140, 80, 220)])
 
 
 def draw(

@@ -9,7 +9,7 @@ __all__ = ['P', 'R', 'CACHED_SHAPES', 'constant', 'holding_constants', 'cell_poi
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -25,16 +25,21 @@ _holders: list[list[object]] = []
 def constant(build: Callable[P, R]) -> Callable[P, R]:
     """Cache a function from hashable arguments to tensors."""
 
-    @lru_cache(CACHED_SHAPES)
-    def remembered(*args: P.args, **kwargs: P.kwargs) -> R:
-        with torch.inference_mode(False), torch.no_grad():
-            return build(*args, **kwargs)
+    recent: dict[object, R] = {}
 
     @wraps(build)
     def get(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return build(*args, **kwargs)
-        value = remembered(*args, **kwargs)  # type: ignore[arg-type]
+        key = (*args, *kwargs.items())
+        if torch.compiler.is_exporting():
+            return recent[key] if key in recent else build(*args, **kwargs)
+        if (value := recent.pop(key, None)) is None:
+            with torch.inference_mode(False), torch.no_grad():
+                value = build(*args, **kwargs)
+        recent[key] = value  # the latest comes last
+        for stale in list(recent)[:-CACHED_SHAPES]:
+            recent.pop(stale, None)
         for holder in _holders:
             holder.append(value)
         return value

@@ -30,10 +30,10 @@ class Clamp(nn.Module):
 
     def __init__(self, limit: float, is_floor: bool) -> None:
         super().__init__()
-        self.low, self.high = (limit, None) if is_floor else (None, limit)
+        self.low, self.high = (limit, torch.inf) if is_floor else (-torch.inf, limit)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
+        return F.hardtanh(x, self.low, self.high)
 
 # %% ../../nbs/models/01_layers.ipynb #8735ae02
 class ConvUnit(nn.Module):

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Without libGL, OpenCV's usual build cannot load; the headless one does everything but open a window.
+MEND_OPENCV := $(BIN)/python -c "import cv2" 2>/dev/null || { $(BIN)/pip uninstall --quiet --yes opencv-python \
+	&& $(INSTALL) --force-reinstall --no-deps opencv-python-headless; }
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint readme
+
+demo: .venv/installed  ## draw the lines of the sample picture into output/
+	$(BIN)/lineae predict lineae/assets/sample.jpg --output output
+
+test: .venv/installed-dev  ## make test FLAGS="slow gpu" adds the long and the GPU tests
+	$(BIN)/pytest --numprocesses 2 --flags "$(FLAGS)"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check nbs tests scripts setup.py
+	$(BIN)/ruff format --check nbs tests scripts setup.py
+	$(BIN)/ruff check --select F lineae
+	$(BIN)/mypy lineae
+
+readme: .venv/installed-dev
+	@command -v quarto >/dev/null || { echo "this needs Quarto: https://quarto.org"; exit 1; }
+	$(BIN)/nbdev_readme
+
+.venv/installed: settings.ini constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	$(MEND_OPENCV)
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable ".[dev]"
+	$(MEND_OPENCV)
+	touch $@
