@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # %% ../nbs/99_package.ipynb #ec631cda
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "load": "runtime.loading",

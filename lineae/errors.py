@@ -7,6 +7,7 @@ __all__ = ['LineaeError', 'unknown', 'blaming']
 
 # %% ../nbs/00_errors.ipynb #44b6ddde
 import difflib
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -33,5 +34,5 @@ def blaming(subject: object, problem: str, *kinds: type[Exception]) -> Iterator[
             raise
         raise LineaeError(f"{subject}: {error}") from error
     except kinds or (Exception,) as error:
-        cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = getattr(error, "strerror", None) or textwrap.shorten(str(error), 400) or type(error).__name__
         raise LineaeError(f"{subject}: {problem} ({cause})") from error

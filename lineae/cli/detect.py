@@ -22,7 +22,7 @@ def predict(flags: Flags) -> int:
 
     items = list(expand([*flags.sources, *flags.input]))
     require(items, "name a picture, folder, glob, video or camera index")
-    selection = Selection(**given(flags, "threshold", "max_lines", "tile"))
+    selection = Selection(**given(flags, "threshold", "max_lines", "tile", "tta"))
     folder = None if flags.disable_save else flags.output or (None if flags.json or flags.show else "output")
     done = write_predictions(load_detector(flags), items, selection, folder, flags.json, flags.show)
     places = [*map(str, done.written if len(done.written) < 4 else [f"{folder}/"]), *{flags.json} - {None, "-"}]
@@ -39,6 +39,7 @@ def _add_predict(commands: Parser) -> None:
     parser.add_argument("--score-threshold", "--threshold", dest="threshold", type=float, help="default 0.3")
     parser.add_argument("--max-lines", type=int, help="keep the best so many")
     parser.add_argument("--tile", type=int, metavar="PIXELS", help="look at a huge picture in overlapping squares")
+    parser.add_argument("--tta", action="store_true", help="take the consensus of flips and sizes: slower and better")
     parser.add_argument("--output", "--output-dir", metavar="DIR", help="where to draw (default: output)")
     parser.add_argument("--json", metavar="FILE", help="write JSON Lines, one object a picture; - for standard output")
     parser.add_argument("--show", action="store_true", help="open a live window; Q closes it")

@@ -126,7 +126,7 @@ class Trace(NamedTuple):
 
 def _visibility(hints: Hints, ordinary: int) -> Tensor:
     groups = nn.functional.pad(hints.groups + 1, (ordinary, 0))
-    return ((groups[:, :, None] == groups[:, None]) | (groups[:, None] == 0))[:, None]
+    return ((groups[:, ordinary:, None] == groups[:, None]) | (groups[:, None] == 0))[:, None]
 
 # %% ../../nbs/models/06_decoder.ipynb #f7752453
 class Decoder(nn.Module):

@@ -6,6 +6,7 @@
 __all__ = ['AffineReLU', 'Clamp', 'ConvUnit', 'ExactLinear', 'MLP', 'SelfAttention', 'FeedForward']
 
 # %% ../../nbs/models/01_layers.ipynb #26ebe411
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -22,7 +23,7 @@ class AffineReLU(nn.Module):
         self.scale, self.bias = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x) * self.scale.to(x.dtype) + self.bias.to(x.dtype)
+        return torch.addcmul(self.bias.to(x.dtype), F.relu(x), self.scale.to(x.dtype)).to(x.dtype)
 
 
 class Clamp(nn.Module):
@@ -97,7 +98,10 @@ class MLP(nn.Module):
 
 # %% ../../nbs/models/01_layers.ipynb #d830d290
 class SelfAttention(nn.Module):
-    """Multi-head attention over [B, N, D] tokens. Where `visible` is False, a row's token cannot see a column's."""
+    """Multi-head attention over [B, N, D] tokens.
+
+    Given `visible` [B, 1, K, N], the last K tokens see what it allows, and the others do not see them.
+    """
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -111,7 +115,13 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
         parts = *self.query_key(x + position).chunk(2, -1), self.value(x)
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, self.dropout if self.training else 0.0)
+        attend = partial(F.scaled_dot_product_attention, dropout_p=self.dropout if self.training else 0.0)
+        if visible is None:
+            mixed = attend(query, key, value)
+        else:  # two calls, because the fastest kernels take no mask
+            ordinary = x.shape[1] - visible.shape[2]
+            unmasked = attend(*(part[:, :, :ordinary] for part in (query, key, value)))
+            mixed = torch.cat([unmasked, attend(query[:, :, ordinary:], key, value, visible)], 2)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

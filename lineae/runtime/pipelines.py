@@ -119,5 +119,5 @@ class ReferencePipeline(nn.Module):
         lines, logits, *_ = self.network(images)
         if self.keep and self.keep < logits.shape[1]:
             order = logits.amax(-1).topk(self.keep).indices
-            lines, logits = take(lines, order), take(logits, order)
+            lines, logits = take(torch.cat([lines, logits], -1), order).split([4, logits.shape[2]], -1)
         return F.pad(logits, (0, 1), value=-100.0) if logits.shape[2] == 1 else logits, lines

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Datasets, evaluation_split, named_sources
-from ..data.split import with_classes
+from ..data.split import as_truth
 from ..files import PathLike
 from ..metrics import Scoreboard
 from ..options import require
@@ -39,7 +39,7 @@ def evaluate(
     report |= {"num_select": keep, "datasets": {}}
     curves = {}
     for name, stored in splits.items():
-        split = with_classes(stored, names)
+        split = as_truth(stored, names)
         entry: dict[str, Any] = {
             "sha256": stored.digest(),
             "pictures": len(split),
