@@ -31,6 +31,6 @@ readme: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable ".[dev,widgets,coco]"
 	$(MEND_OPENCV)
 	touch $@

@@ -54,6 +54,15 @@ class ModelConfig:
     rank_by_spare_logit: bool = False  # LINEA's proposals do
     content_queries: bool = False  # a query starts from its cell, not from its rank
     length_scaled_refinement: bool = False  # an upright line can move sideways
+    # Other heads
+    head: Literal["query", "flow"] = "query"
+    geometry: Literal["line", "box"] = "line"  # what the four numbers mean
+    quality_head: bool = False  # predicts how well a line is placed
+    quality_looks: bool = True  # it also samples the line's ends and middle
+    quality_exponent: float = 0.0  # the score is p * quality ** this
+    flow_steps: int = 4
+    flow_solver: Literal["euler", "heun", "multistep"] = "euler"
+    flow_seed: int = 0
 
     def __post_init__(self) -> None:
         require(
@@ -62,12 +71,13 @@ class ModelConfig:
         )
         limits = {"hidden_dim": 4096, "nheads": 128, "dim_feedforward": 16384, "encoder_num_layers": 32}
         limits |= {"dec_layers": 64, "reg_max": 256, "num_queries": 20_000, "num_select": 20_000}
-        for name, limit in (limits | {"expansion": 4, "depth_mult": 8}).items():
+        for name, limit in (limits | {"expansion": 4, "depth_mult": 8, "flow_steps": 32}).items():
             require(0 < getattr(self, name) <= limit, f"{name} must be above 0 and at most {limit}")
         require(self.hidden_dim % 32 == self.hidden_dim % self.nheads == 0, "32 and nheads must divide hidden_dim")
         require(self.reg_max >= 4 and self.reg_max % 2 == 0, "reg_max must be even and at least 4")
         require(min(self.dec_n_points) > 0 and min(self.image_std) > 0, "dec_n_points and image_std must be positive")
         require(set(self.encoder_use_indices) <= {0, 1, 2}, "encoder_use_indices may hold 0, 1 and 2")
+        require(self.quality_exponent >= 0 and 0 <= self.dropout < 1, "quality_exponent or dropout is out of range")
         require(self.class_names, "a model needs at least one class")
 
     @property

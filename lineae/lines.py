@@ -38,6 +38,7 @@ class Lines:
     source: str | None = None  # the file or camera
     frame: int | None = None  # the place in a video
     picture: Path | Array | None = None  # what to draw on; white if None
+    boxes: bool = False  # whether each row is the diagonal of an upright box
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -71,7 +72,7 @@ class Lines:
 
     def draw(self, width: int | None = None, endpoints: bool = False) -> Array:
         """The picture with the lines on it, as RGB."""
-        return draw(_background(self), self.xyxy, self.classes, width=width, endpoints=endpoints)
+        return draw(_background(self), *_strokes(self), width=width, endpoints=endpoints)
 
     def plot(self, axes: "Axes | None" = None, **style: Any) -> "Axes":
         """Show the picture and its lines in Matplotlib; `style` goes to a `LineCollection`."""
@@ -90,9 +91,14 @@ class Lines:
     def _repr_jpeg_(self) -> bytes:
         scale = min(1, 900 / max(self.width, self.height))
         preview = resize(_background(self), max(1, round(self.height * scale)), max(1, round(self.width * scale)))
-        return encode_image(draw(preview, self.xyxy * scale, self.classes), ".jpg")
+        strokes, classes = _strokes(self)
+        return encode_image(draw(preview, strokes * scale, classes), ".jpg")
 
 # %% ../nbs/06_lines.ipynb #e93c8d50
+def _strokes(lines: Lines) -> tuple[Array, Array]:
+    return (geometry.sides(lines.xyxy), lines.classes.repeat(4)) if lines.boxes else (lines.xyxy, lines.classes)
+
+
 def _background(lines: Lines) -> Array:
     if lines.picture is None:
         return np.full((lines.height, lines.width, 3), 255, np.uint8)
@@ -105,7 +111,8 @@ def _plot(lines: Lines, axes: "Axes | None", style: dict[str, Any]) -> "Axes":
 
     axes = axes or plt.subplots()[1]
     axes.imshow(_background(lines), extent=(0, lines.width, lines.height, 0))
-    segments = LineCollection(list(lines.xyxy.reshape(-1, 2, 2)), color=PALETTE[lines.classes % len(PALETTE)] / 255)
+    strokes, classes = _strokes(lines)
+    segments = LineCollection(list(strokes.reshape(-1, 2, 2)), color=PALETTE[classes % len(PALETTE)] / 255)
     segments.set(**style)
     axes.add_collection(segments, autolim=False)
     axes.set_axis_off()

@@ -69,7 +69,9 @@ def evaluate(flags: Flags) -> None:
         write_json(flags.json, report)
     rows = []
     for name, entry in report["datasets"].items():
-        totals = {key: value for key, value in entry.items() if key.startswith(("sap", "deploy")) and "/" not in key}
+        totals = {
+            key: value for key, value in entry.items() if key.startswith(("sap", "deploy", "ap")) and "/" not in key
+        }
         rows.append(
             {"data": name + " (model-labelled)" * entry["model_labelled"], "pictures": entry["pictures"]} | totals
         )
@@ -105,7 +107,9 @@ def export(flags: Flags) -> None:
     report = exporting.export(flags.model, flags.output, **options)
     if flags.report:
         write_json(flags.report, report)
-    scores = f"; sAP10 {report['sap10']:.2f}, against {report['torch_sap10']:.2f}" if flags.data else ""
+    scores = "".join(
+        f"; {m} {report[m]:.2f}, against {report[f'torch_{m}']:.2f}" for m in ("sap10", "ap") if m in report
+    )
     print(
         f"wrote {flags.output} in {report['precision']}; it finds {report['agreement']:.0%} of torch's best lines{scores}"
     )

@@ -23,10 +23,10 @@ def _placed(linear: Array, rng: Generator) -> Array:
     return np.vstack([np.column_stack([linear, centre - linear.sum(1) / 2]), [0, 0, 1]])
 
 
-def fast_view(rng: Generator, flips: bool = True, free_rotation: float = 0.0) -> Array:
-    """A crop of 55-100% with some stretch, turn and shear. With probability `free_rotation` it turns by any angle."""
+def fast_view(rng: Generator, flips: bool = True, free_rotation: float = 0.0, upright: bool = False) -> Array:
+    """A crop of 55-100% with some stretch and, unless `upright`, some turn and shear, or at times a `free_rotation`."""
     aspect = math.exp(rng.uniform(-0.15, 0.15))
-    tilted, free = rng.random() < 0.5, rng.random() < free_rotation
+    tilted, free = (rng.random() < chance and not upright for chance in (0.5, free_rotation))
     turn = rng.uniform(-math.pi, math.pi) if free else rng.normal(0, 0.05) * tilted
     linear = np.array([[math.cos(turn), -math.sin(turn)], [math.sin(turn), math.cos(turn)]])
     linear = linear @ [[aspect, rng.normal(0, 0.04) * tilted], [rng.normal(0, 0.04) * tilted, 1 / aspect]]
@@ -46,11 +46,11 @@ def published_view(rng: Generator, width: int, height: int, flips: bool = True) 
     return _placed(np.diag(share * mirrors), rng)
 
 # %% ../../nbs/data/05_augment.ipynb #0d394947
-def warp(rgb: Array, labels: Labels, view: Array, height: int, width: int) -> tuple[Array, Labels]:
+def warp(rgb: Array, labels: Labels, view: Array, height: int, width: int, boxes: bool = False) -> tuple[Array, Labels]:
     """A view as a picture of this size, and its labels in that picture's pixels."""
     forward = np.diag([width, height, 1]) @ np.linalg.inv(view)
     moved = labels._replace(lines=transform(labels.lines / (rgb.shape[1::-1] * 2), forward).astype(np.float32))
-    moved = moved.inside(width, height)
+    moved = moved.inside(width, height, boxes)
     moved = moved.where(lengths(moved.lines) >= 2)
     backwards = (moved.lines[:, 2:] - moved.lines[:, :2]) @ [1, 0.8] < 0
     moved.lines[backwards] = moved.lines[backwards][:, OTHER_WAY]

@@ -25,8 +25,8 @@ from ..options import require
 DELTAS, ENDPOINTS = "xy_dxdy_v1", "xyxy_v1"
 
 
-def annotation_file(root: Path, split: str) -> Path:
-    return root / "annotations" / f"lines_{split}2017.json"
+def annotation_file(root: Path, split: str, boxes: bool = False) -> Path:
+    return root / "annotations" / f"{'instances' if boxes else 'lines'}_{split}2017.json"
 
 
 def picture_folder(root: Path, split: str) -> Path:
@@ -37,25 +37,28 @@ class _Table:
     """Rows of picture number, category number, score and the four numbers of the line."""
 
     def __init__(self) -> None:
-        self.values = array("d")
+        self.values, self.key = array("d"), ""
         self.pictures: dict[str, int] = {}
         self.categories: dict[str, int] = {}
 
     def take(self, entry: dict[str, Any]) -> dict[str, Any] | None:
         if "image_id" not in entry:
             return entry
+        if entry.get("iscrowd"):
+            return None
+        self.key = self.key or ("bbox" if "bbox" in entry and "line" not in entry else "line")
         picture = self.pictures.setdefault(str(entry["image_id"]), len(self.pictures))
         category = self.categories.setdefault(str(entry.get("category_id", 0)), len(self.categories))
         try:
-            x, y, third, fourth = entry["line"]
+            x, y, third, fourth = entry[self.key]
             score = entry.get("score", 1)
             if not (0 <= score <= 1 and abs(x) + abs(y) + abs(third) + abs(fourth) < 1e9):  # NaN fails both
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             which = f"annotation {entry.get('id', len(self.values) // 7)} of image {entry['image_id']}"
-            found = f"line={entry.get('line')}, score={entry.get('score')}"[:120]
+            found = f"{self.key}={entry.get(self.key)}, score={entry.get('score')}"[:120]
             raise LineaeError(
-                f"{which} needs a line of four finite numbers, and any score within 0..1: {found}"
+                f"{which} needs a {self.key} of four finite numbers, and any score within 0..1: {found}"
             ) from None
         self.values.extend((picture, category, score, x, y, third, fourth))
         return None
@@ -119,7 +122,7 @@ def read_coco(file: Path, folder: Path, accept_endpoints: bool = False) -> Split
         believable = (
             stated is None or len(lines) >= 50
         )  # a few lines that state their format may well leave the picture
-        mistaken = stated != ENDPOINTS and believable and looks_absolute(lines, sizes[owners])
+        mistaken = table.key == "line" and stated != ENDPOINTS and believable and looks_absolute(lines, sizes[owners])
         if mistaken and not accept_endpoints:
             raise LineaeError(
                 "its lines look like absolute endpoints x1, y1, x2, y2, but a line is x, y, dx, dy. Convert them with "
@@ -128,7 +131,9 @@ def read_coco(file: Path, folder: Path, accept_endpoints: bool = False) -> Split
         if stated != ENDPOINTS and not mistaken:
             lines[:, 2:] += lines[:, :2]
         labels = Labels.of(lines, np.array(numbers)[rows[:, 1].astype(int)], rows[:, 2])
-        split = Split.of(_records(images, folder, owners, labels), file, names, exif=orientation == "exif")
+        split = Split.of(
+            _records(images, folder, owners, labels), file, names, orientation == "exif", table.key == "bbox"
+        )
         return replace(split, model_labelled=bool(document.get("model_labelled")))
 
 # %% ../../nbs/data/01_coco.ipynb #cdba9fbe
@@ -136,8 +141,13 @@ def _annotations(split: Split) -> Iterator[dict[str, Any]]:
     owners = np.repeat(np.arange(len(split)), np.diff(split.starts))
     for number, (owner, line, kind, score) in enumerate(zip(owners, *split.labels)):
         x1, y1, x2, y2 = (round(value, 3) for value in line.tolist())
-        entry = {"id": number, "image_id": int(owner), "category_id": int(kind), "area": 1}
-        entry["line"] = [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)]  # type: ignore[assignment]
+        numbers = [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)]
+        shape = (
+            {"bbox": numbers, "area": numbers[2] * numbers[3], "iscrowd": 0}
+            if split.boxes
+            else {"line": numbers, "area": 1}
+        )
+        entry: dict[str, Any] = {"id": number, "image_id": int(owner), "category_id": int(kind), **shape}
         yield entry if score == 1 else entry | {"score": round(float(score), 4)}
 
 

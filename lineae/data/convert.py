@@ -29,7 +29,7 @@ def write_dataset(splits: Mapping[str, Split], output: PathLike) -> None:
         for part, split in splits.items():
             folder = picture_folder(root, part)
             paths = [shutil.copyfile(path, claim(folder / Path(path).name)) for path in split.paths]
-            write_coco(replace(split, paths=list(map(str, paths))), annotation_file(root, part), folder)
+            write_coco(replace(split, paths=list(map(str, paths))), annotation_file(root, part, split.boxes), folder)
 
 
 def with_validation(whole: Inspected, share: float, seed: int) -> dict[str, Split]:

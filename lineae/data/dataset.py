@@ -49,8 +49,11 @@ def read_split(source: PathLike, part: Part) -> Split | None:
     root = Path(source).expanduser()
     require(root.exists(), f"{source}: no such data set")
     split = None
-    if annotation_file(root, "train").is_file() or annotation_file(root, "val").is_file():
-        if (file := annotation_file(root, part)).is_file():
+    kinds = [
+        boxes for boxes in (False, True) for name in ("train", "val") if annotation_file(root, name, boxes).is_file()
+    ]
+    if kinds:
+        if (file := annotation_file(root, part, kinds[0])).is_file():
             split = read_coco(file, picture_folder(root, part))
     elif (root / "labels.npz").is_file():
         split = _read_packed(root) if part == "train" else None

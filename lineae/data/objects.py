@@ -120,10 +120,10 @@ def _background(rng: Generator, size: int, photos: Sequence[Path]) -> Array:
 
 
 def scatter(
-    rng: Generator, size: int = 512, cutouts: Sequence[Path] = (), backgrounds: Sequence[Path] = ()
+    rng: Generator, size: int = 512, cutouts: Sequence[Path] = (), backgrounds: Sequence[Path] = (), boxes: bool = False
 ) -> tuple[Array, Labels]:
-    """From 1 to 24 objects on a background, and their axes."""
-    picture, axes = _background(rng, size, backgrounds), np.zeros((0, 4))
+    """From 1 to 24 objects on a background, and their axes, or else their `boxes`."""
+    picture, axes, bounds = _background(rng, size, backgrounds), np.zeros((0, 4)), []
     typical, shadow, darkness = (
         size * rng.uniform(0.1, 0.26),
         rng.normal(0, size / 200, 2).clip(-7, 7),
@@ -137,6 +137,12 @@ def scatter(
             tint = np.append(rng.uniform(0.8, 1.15) * rng.uniform(0.95, 1.05, 3), 1).astype(np.float32)
             _stamp(picture, sprite._replace(pixels=sprite.pixels * tint), pose, shadow, darkness)
             axes = np.vstack([axes, axis])
+            solid = (
+                (np.argwhere(sprite.pixels[..., 3] > 0.5)[:, ::-1] + 0.5) @ pose[:, :2].T + pose[:, 2]
+                if boxes
+                else axis
+            )
+            bounds.append([solid.min(0), solid.max(0)])
     if rng.random() < 0.25:
         reach = rng.uniform(-1, 1, 2) * min(4, size / 128)
         streak = cv2.line(
@@ -144,4 +150,4 @@ def scatter(
         )
         picture = cv2.filter2D(picture, -1, streak / streak.sum())
     rgb = (picture * lighting(rng, size)[..., None]).clip(0, 255).astype(np.uint8)
-    return rgb, Labels.of(axes).inside(size, size)
+    return rgb, Labels.of(bounds if boxes else axes).inside(size, size, boxes)

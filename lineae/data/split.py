@@ -35,8 +35,11 @@ class Labels(NamedTuple):
     def where(self, rows: Array | slice) -> "Labels":
         return Labels(self.lines[rows], self.classes[rows], self.scores[rows])
 
-    def inside(self, width: float, height: float) -> "Labels":
+    def inside(self, width: float, height: float, boxes: bool = False) -> "Labels":
         """Clipped along each line to the picture, without the lines that miss it or have no length."""
+        if boxes:
+            corners = np.sort(self.lines.reshape(-1, 2, 2), 1).clip(0, np.array([width, height], np.float32))
+            return self._replace(lines=corners.reshape(-1, 4)).where((corners[:, 1] > corners[:, 0]).all(1))
         if ((self.lines >= 0) & (self.lines <= [width, height, width, height])).all():
             return self.where(lengths(self.lines) > 0)
         lines, touching = confine(self.lines, width, height)
@@ -63,11 +66,17 @@ class Split:
     sizes: Array  # [N, 2]
     starts: Array  # [N + 1]: where each picture's labels begin
     labels: Labels
+    boxes: bool = False  # whether each "line" is the diagonal of an upright box
     model_labelled: bool = False
 
     @classmethod
     def of(
-        cls, records: Iterable[Record], origin: Path, class_names: Sequence[str] = ("line",), exif: bool = False
+        cls,
+        records: Iterable[Record],
+        origin: Path,
+        class_names: Sequence[str] = ("line",),
+        exif: bool = False,
+        boxes: bool = False,
     ) -> "Split":
         paths, sizes, parts = [], [], [Labels.of([])]
         for path, size, labels in records:
@@ -75,11 +84,13 @@ class Split:
                 raise LineaeError(f"{origin}: a line of {path.name} has a coordinate that is not a number; remove it")
             paths.append(str(path))
             sizes.append(size)
-            parts.append(labels.inside(*size))
+            parts.append(labels.inside(*size, boxes))
         starts = np.cumsum([len(part.lines) for part in parts])
         flat = Labels(*(np.concatenate(column) for column in zip(*parts)))
         name = origin.resolve().name.removesuffix("_processed")
-        return cls(name, origin, tuple(class_names), exif, paths, np.array(sizes, int).reshape(-1, 2), starts, flat)
+        return cls(
+            name, origin, tuple(class_names), exif, paths, np.array(sizes, int).reshape(-1, 2), starts, flat, boxes
+        )
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -109,7 +120,7 @@ class Split:
         return self.picture(index), self[index].labels
 
     def subset(self, indices: Iterable[int]) -> "Split":
-        part = Split.of((self[index] for index in indices), self.origin, self.class_names, self.exif)
+        part = Split.of((self[index] for index in indices), self.origin, self.class_names, self.exif, self.boxes)
         return replace(part, name=self.name, model_labelled=self.model_labelled)
 
     def digest(self) -> str:

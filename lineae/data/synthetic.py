@@ -31,7 +31,7 @@ from ..sources import expand
 class Synthetic:
     """A source of `count` pictures an epoch."""
 
-    name: str  # "scenes" or "objects"
+    name: str  # "scenes", "objects", or "boxes" for objects labelled by their boxes
     count: int = 1000
     size: int = 512
     seed: int = 0
@@ -40,17 +40,21 @@ class Synthetic:
     stream: int = 0
 
     def __post_init__(self) -> None:
-        if self.name not in ("scenes", "objects"):
-            raise unknown("kind of synthetic data", self.name, ["scenes", "objects"])
+        if self.name not in (kinds := ("scenes", "objects", "boxes")):
+            raise unknown("kind of synthetic data", self.name, kinds)
         require(64 <= self.size <= 4096, f"a synthetic picture has from 64 to 4096 pixels a side, not {self.size}")
         require(min(self.count, self.seed) >= 0, "a count or a seed cannot be negative")
         require(
-            self.name == "objects" or not (self.cutouts or self.backgrounds), "cut-outs and backgrounds are for objects"
+            self.name != "scenes" or not (self.cutouts or self.backgrounds), "cut-outs and backgrounds are for objects"
         )
 
     @property
     def class_names(self) -> tuple[str, ...]:
         return ("line" if self.name == "scenes" else "object" if self.cutouts else "screw",)
+
+    @property
+    def boxes(self) -> bool:
+        return self.name == "boxes"
 
     def __len__(self) -> int:
         return self.count
@@ -58,7 +62,9 @@ class Synthetic:
     def sample(self, index: int, epoch: int = 0) -> tuple[Array, Labels]:
         rng = np.random.default_rng([self.seed, self.stream, epoch, index])
         return (
-            scene(rng, self.size) if self.name == "scenes" else scatter(rng, self.size, self.cutouts, self.backgrounds)
+            scene(rng, self.size)
+            if self.name == "scenes"
+            else scatter(rng, self.size, self.cutouts, self.backgrounds, self.boxes)
         )
 
     def write(self, root: Path, part: str) -> None:
@@ -73,7 +79,8 @@ class Synthetic:
 
         with ThreadPoolExecutor(2) as pool:  # more threads only contend for Python's lock
             records = tqdm(pool.map(save, range(self.count)), part, self.count, leave=False, delay=2, disable=None)
-            write_coco(Split.of(records, root, self.class_names), annotation_file(root, part), folder)
+            split = Split.of(records, root, self.class_names, boxes=self.boxes)
+        write_coco(split, annotation_file(root, part, self.boxes), folder)
 
     def validation(self) -> Split:
         """Up to 100 pictures of the same kind to score on, kept in the cache."""

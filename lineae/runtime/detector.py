@@ -60,12 +60,12 @@ class Selection:
         require(self.max_lines is None or self.max_lines >= 0, f"max_lines cannot be {self.max_lines}")
         require(self.tile is None or self.tile >= MIN_TILE, f"tile is a size in pixels, of at least {MIN_TILE}")
 
-    def in_pixels(self, found: Found, width: int, height: int) -> Found:
+    def in_pixels(self, found: Found, width: int, height: int, boxes: bool = False) -> Found:
         """The lines that reach the threshold, scaled to a picture and kept inside it."""
         count, limits = np.count_nonzero(found.scores >= self.threshold), np.float32([width, height] * 2)  # type: ignore
         lines, slack = found.lines[:count] * limits, 0.004 * max(width, height)
         inside = lines.clip(0, limits)
-        if (far := (np.abs(lines - inside) > slack).any(1)).any():
+        if not boxes and (far := (np.abs(lines - inside) > slack).any(1)).any():
             inside[far] = confine(lines[far], width, height, slack)[0]
         return Found(inside, found.scores[:count], found.classes[:count])
 
@@ -192,14 +192,19 @@ def _tiled(detect: Detect, rgb: Array, selection: Selection, tile: int, input_si
 
 def _lines_in(detector: Detector, frames: list[Frame], selection: Selection) -> Iterator[Lines]:
     detect: Detect = detector.consensus if selection.tta else detector.detect
-    whole = detect(frame.rgb for frame in frames)
+    whole, boxes = detect(frame.rgb for frame in frames), detector.config.geometry == "box"
+    require(
+        not boxes or not (selection.tile or selection.tta), "tile and tta are for lines, and this model finds boxes"
+    )
     for frame in frames:
         height, width = frame.rgb.shape[:2]
         if selection.tile:
             found = _tiled(detect, frame.rgb, selection, selection.tile, max(detector.config.eval_spatial_size))
         else:
-            found = selection.in_pixels(next(whole), width, height)
+            found = selection.in_pixels(next(whole), width, height, boxes)
         lines, scores, classes = (values[: selection.max_lines] for values in found)
         source = None if frame.source is None else str(frame.source)
         picture = frame.source.absolute() if isinstance(frame.source, Path) and frame.index is None else frame.rgb
-        yield Lines(lines, scores, classes, width, height, detector.config.class_names, source, frame.index, picture)
+        yield Lines(
+            lines, scores, classes, width, height, detector.config.class_names, source, frame.index, picture, boxes
+        )

@@ -16,12 +16,11 @@ import torch
 
 from ..config import to_metadata
 from ..data.dataset import evaluation_split, read_split
-from ..data.split import Split, as_truth
+from ..data.split import Split
 from ..errors import LineaeError, blaming, unknown
 from ..files import PathLike, sha256
 from ..geometry import Array
 from ..images import resize
-from ..metrics import Scoreboard
 from ..models.network import Network, has_wide_range
 from ..options import require
 from .detector import Detector, Runner
@@ -30,7 +29,7 @@ from .interface import Found, Interface, inspect_onnx
 from .loading import cpu_runner, read_graph, write_engine
 from .onnx_graph import quiet, write_onnx
 from .pipelines import PixelPipeline, ReferencePipeline, configured, reconfigure, safe_precision, tune
-from .scoring import agreement, detect_in, judge, sample_pictures
+from .scoring import agreement, detect_in, main_metric, sample_pictures, score, truth_for
 from .torch_backend import TorchBackend
 from ..weights.downloads import locate
 
@@ -97,11 +96,15 @@ def _check(
     require(share >= least, f"the export finds only {share:.0%} of torch's best lines; try a higher precision")
     if not split:
         return {"agreement": share}
-    keep = len(actual[0].scores)
-    before, after = (Scoreboard(judge(found, split)).sap(10, keep) for found in (expected, actual))
+    keep, metric = len(actual[0].scores), main_metric(split)
+    before, after = (
+        score((Found(*(v[:keep] for v in one)) for one in found), split)[metric] for found in (expected, actual)
+    )
     advice = "try a higher precision, or accept the loss with --max-sap-drop"
-    require(before - after <= max_drop, f"the export's sAP10 is {after:.2f}, against {before:.2f} in torch; {advice}")
-    return {"agreement": share, "torch_sap10": before, "sap10": after}
+    require(
+        before - after <= max_drop, f"the export's {metric} is {after:.2f}, against {before:.2f} in torch; {advice}"
+    )
+    return {"agreement": share, f"torch_{metric}": before, metric: after}
 
 
 def _source_network(model: Detector | PathLike | None, variant: str | None) -> Network:
@@ -139,12 +142,12 @@ def export(
     require(data or precision != "int8", "int8 needs pictures to calibrate on; give a data set")
     require(batch_size is None or 1 <= batch_size <= 1024, f"batch_size must be from 1 to 1024, not {batch_size}")
     device = choose_device("cuda") if is_engine else "cpu"
-    network = tune(reconfigure(_source_network(model, variant), input_size), "fp32")
+    network = tune(reconfigure(_source_network(model, variant), input_size=input_size), "fp32")
     config = network.config
     require(
         num_select is None or 1 <= num_select <= config.num_queries, f"num_select is from 1 to {config.num_queries}"
     )
-    split = as_truth(evaluation_split(data), config.class_names) if data else None
+    split = truth_for(evaluation_split(data), config) if data else None
     exact = _torch_runner(network)
     expected = list(detect_in(exact, split) if split else exact(sample_pictures()))
 

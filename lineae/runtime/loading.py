@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -55,11 +55,7 @@ class Graph:
 
 @cache
 def _code_version() -> str:
-    sources = [
-        *ASSETS.parent.glob("models/*.py"),
-        *ASSETS.parent.glob("weights/*.py"),
-        *ASSETS.parent.glob("runtime/*.py"),
-    ]
+    sources = [file for part in ("models", "weights", "runtime", "flow") for file in ASSETS.parent.glob(f"{part}/*.py")]
     return fingerprint([sha256(source) for source in sorted(sources)], versions("torch", "onnxscript", "onnxslim"))
 
 
@@ -197,16 +193,16 @@ def load(
     *,
     precision: str = "auto",
     variant: str | None = None,
-    input_size: int | tuple[int, int] | None = None,
-    num_queries: int | None = None,
     batch_size: int = 1,
     fuse: bool = True,
+    **changes: Any,
 ) -> Detector:
     """A detector for a `.safetensors`, `.pth`, `.onnx` or `.engine` file, a run folder, a published name or a network.
 
-    With no `model`, the bundled one. `variant` is for files that do not state theirs. `input_size` is one side, or
-    height and width. Streams, tiles and evaluation run `batch_size` pictures at a time. `fuse=False` keeps a torch
-    network as it was trained, in FP32.
+    With no `model`, the bundled one. `variant` is for files that do not state theirs. Streams, tiles and evaluation run
+    `batch_size` pictures at a time. `fuse=False` keeps a torch network as it was trained, in FP32. `changes` may be
+    `input_size` (one side, or height and width), `num_queries`, `quality_exponent`, `flow_steps`, `flow_solver` and
+    `flow_seed`.
     """
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
@@ -216,29 +212,27 @@ def load(
     suffix = path.suffix.lower() if path else ""
     backend, device = _choose("torch" if backend == "auto" and not (path and fuse) else backend, device, suffix)
     if path and suffix in (".onnx", ".engine"):
-        require(
-            not input_size and not num_queries, f"{path}: its size and queries are fixed; export it again with others"
-        )
+        require(not changes, f"{path}: is a finished graph, whose {', '.join(changes)} cannot be changed")
         return _load_finished(path, backend, device, precision, variant, batch_size)
 
     def read() -> "Network":
         from lineae.runtime.pipelines import configured
 
-        return configured(source, variant, input_size, num_queries)
+        return configured(source, variant, **changes)
 
     require(fuse or ("torch" in backend and precision in ("auto", "fp32")), "fuse=False is for torch in FP32")
     precision = "fp32" if not fuse else _default_precision(backend, device) if precision == "auto" else precision
     if "torch" in backend:
         runner = _start_torch(read(), backend, device, precision, batch_size, fuse)
     elif path:
-        graph = _exported(read, (sha256(path), variant, input_size, num_queries), precision, batch_size)
+        graph = _exported(read, (sha256(path), variant, changes), precision, batch_size)
         runner = _start(graph, backend, device, batch_size)
     else:
         raise LineaeError(f"a network in memory runs on torch; save it with save_weights to use {backend}")
 
     def at_size(size: tuple[int, int]) -> Detector:
-        same = {"precision": precision, "variant": variant, "num_queries": num_queries, "batch_size": batch_size}
-        return load(source, device, backend, input_size=size, fuse=fuse, **same)  # type: ignore[arg-type]
+        same: dict[str, Any] = {"precision": precision, "variant": variant, "batch_size": batch_size, "fuse": fuse}
+        return load(source, device, backend, **same | changes | {"input_size": size})
 
     return Detector(path, backend, device, precision, runner, read, at_size)
 

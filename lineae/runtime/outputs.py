@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -25,7 +25,6 @@ from ..lines import Lines
 from ..options import require
 from .detector import Detector, Selection
 from ..sources import MEDIA_SUFFIXES, Frame, Item, Source, VideoWriter, count_frames, expand
-from ..viz import draw
 
 # %% ../../nbs/runtime/13_outputs.ipynb #60a4fc3b
 class Drawings:
@@ -43,7 +42,7 @@ class Drawings:
         return self.written[-1]
 
     def add(self, frame: Frame, lines: Lines) -> None:
-        drawn = draw(frame.rgb, lines.xyxy, lines.classes)
+        drawn = replace(lines, picture=frame.rgb).draw()
         if not frame.index:
             self.close()
         if frame.index is None:
@@ -70,7 +69,7 @@ def _check_screen() -> None:
 
 def _show(frame: Frame, lines: Lines) -> bool:
     """Show a frame, or a picture until a key is pressed. False once the user has pressed Q or Escape."""
-    cv2.imshow("lineae", cv2.cvtColor(draw(frame.rgb, lines.xyxy, lines.classes), cv2.COLOR_RGB2BGR))
+    cv2.imshow("lineae", cv2.cvtColor(replace(lines, picture=frame.rgb).draw(), cv2.COLOR_RGB2BGR))
     while (key := cv2.waitKey(50 if frame.index is None else 1)) < 0 and frame.index is None:
         if cv2.getWindowProperty("lineae", cv2.WND_PROP_VISIBLE) < 1:
             return False

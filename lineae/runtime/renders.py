@@ -11,11 +11,13 @@ from pathlib import Path
 
 from ..data.split import Split
 from ..files import atomic_folder
+from ..geometry import sides
 from ..images import write_image
+from ..lines import Lines
 from ..options import require
 from .detector import Selection
 from .interface import Detect
-from ..viz import draw, side_by_side
+from ..viz import side_by_side
 
 # %% ../../nbs/runtime/15_renders.ipynb #784cf15b
 @dataclass(frozen=True)
@@ -42,10 +44,12 @@ def render(split: Split, folder: Path, options: RenderOptions, detect: Detect | 
         for index in range(min(options.count, len(split))):
             (path, size, labels), rgb = split[index], split.picture(index)
             if detect is None:
-                drawn = draw(rgb, labels.lines, labels.classes, width=options.line_width, endpoints=options.endpoints)
+                truth = Lines(labels.lines, labels.scores, labels.classes, *size, picture=rgb, boxes=split.boxes)
+                drawn = truth.draw(options.line_width, options.endpoints)
             else:
-                lines = selection.in_pixels(next(detect([rgb])), *size).lines[: selection.max_lines]
-                drawn = side_by_side(rgb, labels.lines, lines, options.line_width, options.endpoints)
+                found = selection.in_pixels(next(detect([rgb])), *size, split.boxes).lines[: selection.max_lines]
+                true, found = (sides(lines) if split.boxes else lines for lines in (labels.lines, found))
+                drawn = side_by_side(rgb, true, found, options.line_width, options.endpoints)
             names.append(f"{index:02}_{path.stem[:200]}.png")
             write_image(draft / names[-1], drawn)
         (draft / listing).write_text("\n".join(names), "utf-8")

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Datasets, evaluation_split, named_sources
-from ..data.split import as_truth
 from ..files import PathLike
 from ..metrics import Scoreboard
 from ..options import require
 from ..runtime.detector import Detector
 from ..runtime.renders import RenderOptions, render
-from ..runtime.scoring import detect_in, judge
+from ..runtime.scoring import coco_ap, detect_in, judge, truth_for
 from .reports import Report, describe, new_report
 from ..viz import plot_precision_recall, save_figure
 
@@ -33,13 +32,13 @@ def evaluate(
 ) -> Report:
     """Score a detector on each data set's validation split. `num_select` lines a picture count for `deploy_sap*`."""
     require(num_select is None or num_select > 0, "num_select must be at least 1")
-    names, keep = detector.config.class_names, num_select or detector.config.num_select
+    keep = num_select or detector.config.num_select
     splits = {name: evaluation_split(path) for name, path in named_sources(data).items()}
     report = new_report("render" if render_only else "evaluation", detector.device) | describe(detector)
-    report |= {"num_select": keep, "datasets": {}}
+    report |= {"quality_exponent": detector.config.quality_exponent, "num_select": keep, "datasets": {}}
     curves = {}
     for name, stored in splits.items():
-        split = as_truth(stored, names)
+        split = truth_for(stored, detector.config)
         entry: dict[str, Any] = {
             "sha256": stored.digest(),
             "pictures": len(split),
@@ -51,12 +50,14 @@ def evaluate(
             entry["renders"] = str(Path(render_dir, name).absolute())
         if render_only:
             continue
-        board = Scoreboard(judge(detect_in(detector.detect, split), split))
-        entry |= (scores := board.summary(keep, split.class_names))
+        found = detect_in(detector.detect, split)
+        board = None if split.boxes else Scoreboard(judge(found, split))
+        entry |= (scores := board.summary(keep, split.class_names) if board else coco_ap(found, split))
         report = scores | report | {f"{name}_{metric}": value for metric, value in scores.items()}
-        for kind in board.true_counts:
-            label = f"{name} {split.class_names[kind]}" if len(split.class_names) > 1 else name
-            curves[f"{label}: sAP10 {board.sap(kind=kind):.1f}"] = board.curve(kind)
+        if board:
+            for kind in board.true_counts:
+                label = f"{name} {split.class_names[kind]}" if len(split.class_names) > 1 else name
+                curves[f"{label}: sAP10 {board.sap(kind=kind):.1f}"] = board.curve(kind)
     if plot and curves:
         save_figure(plot_precision_recall(curves), plot)
     return report

@@ -103,7 +103,7 @@ class Batches(Dataset[Batch]):
             "weights": np.minimum(1, scores / FULL_WEIGHT_SCORE),
             "counts": np.array([len(p.lines) for p in labels]),
         }
-        if config.recipe == "published" and config.use_dn:
+        if config.recipe == "published" and config.use_dn and config.stage == "detector" and self.model.head == "query":
             batch |= denoising_hints(labels, self.model.num_logits, 2 * max(slots, 304) * self.padded, rng)
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
@@ -111,7 +111,14 @@ class Batches(Dataset[Batch]):
         """One augmented picture, and its labels as fractions."""
         which = int(np.searchsorted(self.starts, index, side="right")) - 1
         source = self.sources[which]
-        rgb, labels = augmented(*source.sample(int(index - self.starts[which]), epoch), height, width, self.config, rng)
+        rgb, labels = augmented(
+            *source.sample(int(index - self.starts[which]), epoch),
+            height,
+            width,
+            self.config,
+            rng,
+            self.model.geometry == "box",
+        )
         numbers = [
             self.model.class_names.index(name) if name in self.model.class_names else 0 for name in source.class_names
         ]
@@ -128,16 +135,16 @@ def _padded(rows: Sequence[Array], slots: int) -> Array:
 
 
 def augmented(
-    rgb: Array, labels: Labels, height: int, width: int, config: TrainConfig, rng: Generator
+    rgb: Array, labels: Labels, height: int, width: int, config: TrainConfig, rng: Generator, boxes: bool = False
 ) -> tuple[Array, Labels]:
     """A picture as the recipe shows it to the network."""
     if not config.augment:
-        return augment.warp(rgb, labels, np.eye(3), height, width)
+        return augment.warp(rgb, labels, np.eye(3), height, width, boxes)
     if config.recipe == "fast":
-        view, recolour = augment.fast_view(rng, config.flips, config.free_rotation), augment.camera_effects
+        view, recolour = augment.fast_view(rng, config.flips, config.free_rotation, boxes), augment.camera_effects
     else:
         view, recolour = augment.published_view(rng, rgb.shape[1], rgb.shape[0], config.flips), augment.colour_jitter
-    rgb, labels = augment.warp(rgb, labels, view, height, width)
+    rgb, labels = augment.warp(rgb, labels, view, height, width, boxes)
     if config.use_photometric_distort:
         return augment.photometric_distortion(rgb, rng), labels
     return recolour(rgb, rng, config.color_jitter) if config.color_jitter else rgb, labels

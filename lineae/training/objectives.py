@@ -18,6 +18,7 @@ from ..runtime.pipelines import normalise
 from .batches import Batch
 from .config import TrainConfig
 from lineae.training.losses import (
+    PLACEMENTS,
     Truth,
     class_targets,
     dense_losses,
@@ -28,6 +29,7 @@ from lineae.training.losses import (
     published_costs,
 )
 from .matching import auction
+from .schedules import unfreeze
 
 # %% ../../nbs/training/05_objectives.ipynb #31dd3b34
 Losses = dict[str, Tensor]
@@ -41,15 +43,19 @@ class Objective(nn.Module):
         super().__init__()
         self.network, self.config, self.amp = network, config, amp
 
-    def prepare(self, batches: Iterator[Batch], first_number: int) -> Iterator[Batch]:
-        """A chance to add to the batches, which are on the device."""
+    def start_epoch(self, epoch: int) -> None:
+        """Set what trains."""
+        unfreeze(self.train().network, self.config, epoch)
+
+    def prepare(self, batches: Iterator[Batch], step: int, total: int) -> Iterator[Batch]:
+        """A chance to add to the batches, which are on the device and begin at this `step` of the `total`."""
         return batches
 
-    def run(self, batch: Batch, hints: Any = None) -> tuple[Output, Trace]:
-        """The network's output for a batch."""
+    def run(self, batch: Batch, hints: object = None, network: Network | None = None) -> tuple[Output, Trace]:
+        """The output for a batch of our network, or of another that takes the same input."""
         images = normalise(batch["pictures"].permute(0, 3, 1, 2), self.network.config)
         with torch.autocast(images.device.type, torch.bfloat16, self.amp, cache_enabled=False):
-            output = self.network(images.bfloat16() if self.amp else images, hints, trace=True)
+            output = (network or self.network)(images.bfloat16() if self.amp else images, hints, trace=True)
         return output, output.trace
 
     def predict(self, batch: Batch) -> tuple[Any, Questions]:
@@ -78,8 +84,8 @@ class Detection(Objective):
     def predict(self, batch: Batch) -> tuple[Any, Questions]:
         output, trace = self.run(batch, self.hints(batch))
         guess = stacked(trace.layers, slice(output.lines.shape[1]))
-        if self.config.recipe == "published" and trace.cells:
-            guess = stacked([guess, Guess(*(take(values, trace.chosen) for values in trace.cells))])
+        if self.config.recipe == "published" and trace.proposals:
+            guess = stacked([guess, trace.proposals])
         copies = len(guess.lines) // len(output.lines)
         truth = truth_of(batch, copies)
         with torch.no_grad():
@@ -93,7 +99,8 @@ class Detection(Objective):
         (output, guess, truth, match), soft = state, self.config.recipe == "fast"
         trace, layers = output.trace, len(output.trace.layers)
         suffixes = [*(f"_{layer}" for layer in range(layers - 1)), ""] + ["_interm"] * bool(trace.cells)
-        parts = [matched_losses(guess, truth, batch["match"] if match is None else match, soft)]
+        deserve = PLACEMENTS[self.network.config.geometry] if soft else None
+        parts = [matched_losses(guess, truth, batch["match"] if match is None else match, deserve)]
         if soft and trace.cells:
             parts.append(dense_losses(trace.cells, truth_of(batch), *trace.sheet.shapes[0]))
         if "hint_lines" in batch:

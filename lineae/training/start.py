@@ -15,50 +15,69 @@ import torch
 from ..config import ModelConfig, variant_config
 from ..errors import blaming
 from ..files import sha256
+from ..flow.head import H3_STAGES
 from ..models.network import Network
 from ..options import require, updated
-from ..runtime.pipelines import reconfigure
+from ..runtime.pipelines import ADJUSTABLE, reconfigure
 from .config import TrainConfig, Trained
 from ..weights.backbones import load_backbone
 from ..weights.downloads import locate
 from ..weights.store import read_network
 
 # %% ../../nbs/training/11_start.ipynb #b7c21889
+def _rebuilt(config: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> Network:
+    """A network of this `config`, with whichever of the `tensors` it has a place for."""
+    network = Network(config)
+    network.load_state_dict(tensors, strict=False)
+    return network
+
+
 def with_class_names(network: Network, names: tuple[str, ...]) -> Network:
     """The same network for these classes."""
     known = network.config.class_names
     rows = [known.index(name) if name in known else 0 for name in names] + [len(known)] * network.config.spare_logit
     tensors = network.state_dict()
     by_class = {name: tensor[rows] for name, tensor in tensors.items() if "class_head" in name or "hint_embed" in name}
-    renamed = Network(replace(network.config, class_names=names))
-    renamed.load_state_dict(tensors | by_class)
-    return renamed
+    return _rebuilt(replace(network.config, class_names=names), tensors | by_class)
 
 # %% ../../nbs/training/11_start.ipynb #fcb1aea1
-def _fresh_config(base: ModelConfig, config: TrainConfig, names: tuple[str, ...]) -> ModelConfig:
+def _fresh_head(base: ModelConfig, config: TrainConfig, changes: Mapping[str, Any], names: tuple[str, ...]) -> Network:
     fast = config.recipe == "fast"
     spare = not fast and len(names) == 1
-    decoder = {"content_queries": fast, "length_scaled_refinement": fast, "spare_logit": spare}
-    return updated(base, decoder | {"class_names": names, "rank_by_spare_logit": base.rank_by_spare_logit and spare})
+    head = {"content_queries": fast, "length_scaled_refinement": fast, "spare_logit": spare, "class_names": names}
+    head |= {"rank_by_spare_logit": base.rank_by_spare_logit and spare, "quality_head": False, "quality_exponent": 0}
+    flow = {"dec_layers": 6, "num_queries": 500} if changes.get("head") == "flow" else {}
+    return Network(updated(base, head | flow | dict(changes)))
 
 
-def _fine_tuned(
-    config: TrainConfig, changes: Mapping[str, Any], names: tuple[str, ...]
-) -> tuple[Network, dict[str, Any]]:
-    path = locate(config.init_checkpoint)
-    network = read_network(path, config.variant)
-    wanted = updated(network.config, changes | ({"variant": config.variant.lower()} if config.variant else {}))  # type: ignore[operator]
-    for name, value in vars(network.config).items():
-        is_free = (
-            name in ("eval_spatial_size", "num_queries", "num_select", "dropout") or getattr(wanted, name) == value
-        )
+def _fine_tuned(network: Network, config: TrainConfig, changes: Mapping[str, Any], names: tuple[str, ...]) -> Network:
+    known, tensors = network.config, network.state_dict()
+    if changes.get("head", known.head) != known.head:  # the backbone and the encoder serve any head
+        fresh = _fresh_head(known, config, changes, names)
+        fresh.load_state_dict({name: t for name, t in tensors.items() if not name.startswith("decoder.")}, strict=False)
+        return fresh
+    wanted = updated(known, {**changes, "variant": (config.variant or known.variant).lower()})
+    for name, value in vars(known).items():
+        is_free = name in (*ADJUSTABLE, "geometry", "quality_looks") or getattr(wanted, name) == value
+        require(is_free, f"has {name}={value!r}, and fine-tuning keeps that; name a variant alone for a new network")
+    tensors = reconfigure(network, num_queries=wanted.num_queries).state_dict()
+    tensors = {name: tensor for name, tensor in tensors.items() if ".quality." not in name}  # it judged the old weights
+    quality = config.stage == "quality"
+    wanted = replace(wanted, quality_head=quality, quality_exponent=float(quality))
+    if config.stage == "h3":
         require(
-            is_free, f"{path}: has {name}={value!r}, and fine-tuning keeps that; name a variant alone for a new network"
+            known.head == "flow" and known.dec_layers == 6, "is not a flow model of six stages, which stage=h3 needs"
         )
-    reconfigure(network, wanted.eval_spatial_size, wanted.num_queries).config = wanted
-    return with_class_names(network, names), {"file": str(path), "sha256": sha256(path)}
+        network.decoder.layers = torch.nn.ModuleList(network.decoder.layers[stage] for stage in H3_STAGES)
+        tensors, wanted = network.state_dict(), replace(wanted, dec_layers=len(H3_STAGES))
+    network = _rebuilt(wanted, tensors)
+    if config.stage == "detector":
+        return with_class_names(network, names)
+    fits = len(known.class_names) == 1 or set(names) <= set(known.class_names)
+    require(fits, f"has the classes {known.class_names}, and the data {names}; fine-tune it on that data first")
+    return network
 
-
+# %% ../../nbs/training/11_start.ipynb #c9182da2
 def starting_network(
     config: TrainConfig, changes: Mapping[str, Any], names: tuple[str, ...]
 ) -> tuple[Network, Trained, dict[str, Any]]:
@@ -69,18 +88,19 @@ def starting_network(
             config.pretrained or config.init_checkpoint,
             "pretrained=False needs a variant to build, such as variant='n'",
         )
-        network, origin = _fine_tuned(config, changes, names)
-        return network, "all", origin
-    donor_path = locate(config.init_backbone_checkpoint) if config.init_backbone_checkpoint else None
-    donor = read_network(donor_path, config.variant) if donor_path else None
-    base = variant_config(config.variant or (donor.config.variant if donor else ""))
-    network = Network(updated(_fresh_config(base, config, names), changes))
-    if donor and donor_path:
-        with blaming(
-            donor_path, f"its backbone is {donor.config.backbone}, not {network.config.backbone}", RuntimeError
-        ):
+        with blaming(path := locate(config.init_checkpoint), "does not fit these options", RuntimeError):
+            network = _fine_tuned(read_network(path, config.variant), config, changes, names)
+        return network, "all", {"file": str(path), "sha256": sha256(path)}
+    require(config.stage == "detector", f"stage={config.stage} builds on a trained model; give init_checkpoint")
+    if config.init_backbone_checkpoint:
+        donor = read_network(path := locate(config.init_backbone_checkpoint), config.variant)
+        network = _fresh_head(variant_config(config.variant or donor.config.variant), config, changes, names)
+        with blaming(path, f"its backbone is {donor.config.backbone}, not {network.config.backbone}", RuntimeError):
             network.backbone.core.load_state_dict(donor.backbone.core.state_dict())
-        return network, "backbone", {"file": str(donor_path), "sha256": sha256(donor_path)}
-    if config.pretrained:
-        return network, "backbone", load_backbone(network, config.backbone_weights)
-    return network, "nothing", {}
+        return network, "backbone", {"file": str(path), "sha256": sha256(path)}
+    network = _fresh_head(variant_config(str(config.variant)), config, changes, names)
+    return (
+        (network, "backbone", load_backbone(network, config.backbone_weights))
+        if config.pretrained
+        else (network, "nothing", {})
+    )

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from ..data.split import Split
-from ..metrics import Scoreboard
 from ..models.decoder import Guess
 from ..runtime.detector import Detector
 from ..runtime.interface import Found
-from ..runtime.scoring import detect_in, judge, true_fractions
+from ..runtime.scoring import detect_in, score, true_fractions
 from .losses import Truth, matched_losses, published_costs
 from .matching import hungarian
 from .ranks import Ranks
@@ -30,22 +29,20 @@ def _losses(found: Found, split: Split, index: int) -> tuple[float, float]:
     logits[range(len(logits)), found.classes] = torch.tensor(found.scores).logit(1e-7)
     guess = Guess(torch.tensor(found.lines)[None], logits[None])
     match = hungarian(published_costs(guess, truth), torch.tensor([len(lines)]))
-    class_loss, line_loss = matched_losses(guess, truth, match, soft=False)
+    class_loss, line_loss = matched_losses(guess, truth, match)
     return 2 * class_loss.item(), 5 * line_loss.item()
 
 
 def validate(detector: Detector, split: Split, ranks: Ranks) -> dict[str, float]:
     """sAP and losses. The ranks share the pictures out, and each picture counts once."""
     share = split.subset(range(ranks.rank, len(split), ranks.count))
-    found = list(detect_in(detector.detect, share))
-    results = list(zip(judge(found, share), (_losses(lines, share, index) for index, lines in enumerate(found))))
-    shares = ranks.gather(results)
-    matches, losses = zip(*(shares[index % ranks.count][index // ranks.count] for index in range(len(split))))
+    shares = ranks.gather([(one, _losses(one, share, n)) for n, one in enumerate(detect_in(detector.detect, share))])
+    found, losses = zip(*(shares[index % ranks.count][index // ranks.count] for index in range(len(split))))
     class_loss, line_loss = (np.sum(losses, 0) / len(split.labels.lines)).tolist()
-    scores = Scoreboard(matches).summary(detector.config.num_select, split.class_names)
+    scores = score(found, split, detector.config.num_select)
     return scores | {
         "loss": class_loss + line_loss,
         "loss_logits": class_loss,
         "loss_line": line_loss,
-        "pictures": len(matches),
+        "pictures": len(found),
     }
