@@ -4,11 +4,22 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import lineae
 from lineae.config import VARIANTS
+from lineae.data.dataset import read_split
+from lineae.data.foreign import read_foreign
+from lineae.geometry import nearest
+from lineae.images import write_image
 from lineae.metrics import Scoreboard, match
+from lineae.models.decoder import Guess, take
 from lineae.models.network import fuse
+from lineae.training.config import TrainConfig, resolve
+from lineae.training.distillation import anchor_costs, distill_schedule, pair_losses
+from lineae.training.losses import Truth, matched_losses, published_costs
+from lineae.training.matching import hungarian
 
 HUGE = ("2xl", "3xl")
 
@@ -52,3 +63,62 @@ def test_trained_checkpoint_keeps_its_scores(backend, shared):
     scores = [report[f"{name}_{metric}"] for name in ("wireframe", "york") for metric in ("sap5", "sap10", "sap15")]
     assert scores == pytest.approx([46.05, 52.60, 55.07, 18.72, 22.45, 24.12], abs=0.2)
     assert [report["deploy_sap10"], report["york_deploy_sap10"]] == pytest.approx([51.82, 21.43], abs=0.2)
+
+
+def test_losses_match_the_reference(shared):
+    case = json.loads((shared / "parity/expected/losses.json").read_text())
+    student, teacher = (
+        Guess(*(torch.tensor(case[who][name]) for name in Guess._fields)) for who in ("student", "teacher")
+    )
+    lines = pad_sequence([torch.tensor(lines).reshape(-1, 4) for lines in case["truth"]], batch_first=True)
+    counts = torch.tensor([len(lines) for lines in case["truth"]])
+    truth = Truth(
+        lines, torch.zeros(lines.shape[:2], dtype=int), (torch.arange(lines.shape[1]) < counts[:, None]).float()
+    )
+    matched = hungarian(published_costs(student, truth), counts)
+    class_loss, line_loss = (loss.sum() / counts.sum() for loss in matched_losses(student, truth, matched))
+
+    config, (logits, order) = TrainConfig(), teacher.logits[..., 0].sort(descending=True)
+    weight, temperature = map(torch.tensor, distill_schedule(config, step=3125, total=45_000))
+    batch = truth._asdict() | {
+        "counts": counts,
+        "total_weight": counts.sum(),
+        "distill_weight": weight,
+        "temperature": temperature,
+    }
+    batch |= {"teacher_lines": take(teacher.lines, order), "teacher_logits": logits, "teacher_classes": 0 * order}
+    taught = pair_losses(student, matched, batch | {"anchors": hungarian(anchor_costs(batch, config), counts)}, config)
+
+    ours = {name.replace("Distillation/", "kd_"): value for name, value in taught.items()}
+    ours |= {"loss_logits": 2 * class_loss, "loss_line": 5 * line_loss}
+    expected = {name: value for name, value in case["expected"].items() if "sap" not in name}
+    assert {name: ours[name].item() for name in expected} == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_published_recipe_has_the_published_settings(variant, shared):
+    published = json.loads((shared / "parity/configs.json").read_text())[variant]
+    ours = vars(resolve({"recipe": "published"}, VARIANTS[variant], "backbone"))
+    unused = {"initial_freeze_epochs", "unfreeze_interval"} if not ours["progressive_unfreeze"] else set()
+    for name in (ours.keys() & published.keys()) - unused - {"variant", "freeze_norm"}:
+        assert published[name] is None or np.allclose(ours[name], published[name], atol=0), name
+    assert ours["class_loss_weight"] == published["weight_dict"]["loss_logits"]
+
+
+def test_real_label_files(shared, command, tmp_path):
+    files = shared / "data/labelfiles"
+    assert "2 rectangle" in command("data", "convert", files / "labelme", "--output", "out", "--val-share", 0).stdout
+    assert [len(record.labels.lines) for record in read_split(tmp_path / "out", "train")] == [14 + 14 + 2 + 2, 1 + 2]
+
+    for name, side in (("img0.jpg", 8), ("img1.jpg", 10)):
+        write_image(tmp_path / "frames" / name, np.zeros((side, side, 3), np.uint8))
+    task = read_foreign(files / "cvat/for_images_export_task_train.xml", tmp_path / "frames")
+    assert task.splits["train"].labels.lines.tolist() == [[1, 2, 3, 4], [3, 4, 5, 6], [5, 6, 7, 8]]
+    project = read_foreign(files / "cvat/for_images_export_project_annotations.xml", tmp_path / "frames")
+    assert set(project.splits) == {"train", "val"} and project.left_out["test picture"] == 2
+
+    for entry in json.loads((files / "hawp/wireframe_test.json").read_text()):
+        write_image(tmp_path / "frames" / entry["filename"], np.zeros((9, 9, 3), np.uint8))
+    hawp = read_foreign(files / "hawp", tmp_path / "frames").splits["val"]
+    same_picture = read_split(shared / "data/wireframe_dev", "val")[0]
+    assert nearest(same_picture.labels.lines, hawp[0].labels.lines)[1].max() < 0.01
