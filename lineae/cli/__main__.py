@@ -9,7 +9,7 @@ __all__ = ['build_parser', 'main']
 import sys
 
 import lineae
-from . import data, detect, train
+from . import data, detect, study, train
 from .common import Parser
 from ..errors import LineaeError
 
@@ -17,7 +17,7 @@ from ..errors import LineaeError
 def build_parser() -> Parser:
     parser = Parser(prog="lineae", description="A fast line-segment detector: a picture in, scored segments out.")
     parser.add_argument("--version", action="version", version=lineae.__version__)
-    for module in (detect, train, data):
+    for module in (detect, train, data, study):
         module.add_commands(parser)
     return parser
 

@@ -151,8 +151,14 @@ def _annotations(split: Split) -> Iterator[dict[str, Any]]:
         yield entry if score == 1 else entry | {"score": round(float(score), 4)}
 
 
-def write_coco(split: Split, file: Path, folder: Path) -> None:
-    """Write the annotation file of a split whose pictures are in `folder`."""
+def write_coco(split: Split, file: Path, folder: Path, mark_confirmed: bool = False) -> None:
+    """Write the annotation file of a split whose pictures are in `folder`.
+
+    With `mark_confirmed`, each annotation says whether a person has confirmed it, which a score of 1 means.
+    """
+    entries = (
+        entry | {"confirmed": "score" not in entry} if mark_confirmed else entry for entry in _annotations(split)
+    )
     images = [
         {"id": number, "file_name": Path(path).relative_to(folder).as_posix(), "width": width, "height": height}
         for number, (path, (width, height)) in enumerate(zip(split.paths, split.sizes.tolist()))
@@ -162,5 +168,5 @@ def write_coco(split: Split, file: Path, folder: Path) -> None:
     document = head | {"model_labelled": split.model_labelled, "categories": categories, "images": images}
     with atomic(file) as draft, draft.open("w", encoding="utf-8") as output:
         output.write(json.dumps(document)[:-1] + ', "annotations": [')  # one at a time, as they are read
-        output.writelines(("," if entry["id"] else "") + "\n" + json.dumps(entry) for entry in _annotations(split))
+        output.writelines(("," if entry["id"] else "") + "\n" + json.dumps(entry) for entry in entries)
         output.write("]}\n")

@@ -26,7 +26,8 @@ from .objectives import Losses, Objective, Questions, truth_of
 from .ranks import Ranks
 from .run_folder import Row, Run
 from .setup import Setup
-from ..weights.store import read_network, read_notes, save_weights
+from ..weights.downloads import read_notes
+from ..weights.store import read_network, save_weights
 
 # %% ../../nbs/training/19_reranking.ipynb #9d944d71
 def quality_loss(logits: Tensor, targets: Tensor) -> Tensor:

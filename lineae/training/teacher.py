@@ -27,8 +27,8 @@ from ..runtime.pipelines import normalise, safe_precision, tune
 from ..runtime.torch_backend import has_bf16
 from .batches import Batch
 from .config import TrainConfig
-from ..weights.downloads import locate
-from ..weights.store import read_network, read_notes
+from ..weights.downloads import locate, read_notes
+from ..weights.store import read_network
 
 # %% ../../nbs/training/15_teacher.ipynb #01119e66
 def check_teacher(config: TrainConfig, student: ModelConfig) -> None:

@@ -10,7 +10,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -101,7 +101,7 @@ class Learner:
         self.step, self.names, self.summed = state["step"], state["names"], state["summed"]
         self.sums = state["sums"].to(self.ranks.device, copy=True)
 
-    def feed(self, end: int) -> Iterator[Batch]:
+    def feed(self, end: int) -> Generator[Batch, None, None]:
         """The batches from the current step up to step `end`, on the device."""
         parts, device = self.config.gradient_accumulation_steps, self.ranks.device
 
@@ -235,7 +235,7 @@ def _conduct(setup: Setup, run: Run, ranks: Ranks, fresh: bool) -> None:
                 require(moved, "the optimiser step changed no weight")
                 say(f"the optimiser changed {moved} of {len(before)} tensors")
             if journal:
-                save_weights(learner.network, run.last)
+                save_weights(learner.network, run.last, notes=journal.notes)
                 journal.plot()
                 if learner.step == learner.total:
                     journal.complete(choose_exponent(run, setup, ranks) if setup.config.stage == "quality" else {})
