@@ -12,7 +12,7 @@ demo: .venv/installed  ## draw the lines of the sample picture into output/
 	$(BIN)/lineae predict lineae/assets/sample.jpg --output output
 
 test: .venv/installed-dev  ## make test FLAGS="slow gpu" adds the long and the GPU tests
-	$(BIN)/pytest --numprocesses 2 --flags "$(FLAGS)"
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --flags "$(FLAGS)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check nbs tests scripts setup.py

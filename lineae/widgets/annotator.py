@@ -67,7 +67,7 @@ class Annotator(Panel):
         self.watch(self.kind, self.set_class)
         actions = {"undo": (self.undo, "Z"), "delete": (self.delete, "Delete"), "drop unconfirmed": (self.drop, "X")}
         actions |= {"confirm all": (self.confirm_all, "Enter"), "save": (self.save, "S")}
-        self.keys = {key.lower(): action for action, key in actions.values()} | {
+        self.shortcuts = {key.lower(): action for action, key in actions.values()} | {
             "backspace": self.delete,
             "c": self.confirm,
         }
@@ -161,4 +161,4 @@ def _respond(annotator: Annotator, event: dict[str, Any]) -> None:
             annotator.set_class()
         annotator.kind.value = int(key) - 1
     else:
-        annotator.keys.get(key, lambda: annotator.turn_by_key(event))()
+        annotator.shortcuts.get(key, lambda: annotator.turn_by_key(event))()
