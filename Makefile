@@ -6,7 +6,7 @@ MEND_OPENCV := $(BIN)/python -c "import cv2" 2>/dev/null || { $(BIN)/pip uninsta
 	&& $(INSTALL) --force-reinstall --no-deps opencv-python-headless; }
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint readme
+.PHONY: demo test lint readme docs quarto
 
 demo: .venv/installed  ## draw the lines of the sample picture into output/
 	$(BIN)/lineae predict lineae/assets/sample.jpg --output output
@@ -20,9 +20,16 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check --select F lineae
 	$(BIN)/mypy lineae
 
-readme: .venv/installed-dev
-	@command -v quarto >/dev/null || { echo "this needs Quarto: https://quarto.org"; exit 1; }
+readme: .venv/installed-dev quarto
 	$(BIN)/nbdev_readme
+
+docs: .venv/installed-dev quarto  ## the site, in _docs/
+	$(BIN)/nbdev_docs
+	$(BIN)/python scripts/check_links.py _docs
+
+# Without this check, nbdev would try to install Quarto with sudo.
+quarto:
+	@command -v quarto >/dev/null || { echo "this needs Quarto: https://quarto.org"; exit 1; }
 
 .venv/installed: settings.ini constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

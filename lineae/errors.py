@@ -27,12 +27,13 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> LineaeError:
 @contextmanager
 def blaming(subject: object, problem: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report exceptions of these `kinds` (by default all) as a `problem` with `subject`, usually a file."""
+    kinds = kinds or (Exception,)
     try:
         yield
     except LineaeError as error:
         if str(error).startswith(f"{subject}:"):
             raise
         raise LineaeError(f"{subject}: {error}") from error
-    except kinds or (Exception,) as error:
+    except kinds as error:
         cause = getattr(error, "strerror", None) or textwrap.shorten(str(error), 400) or type(error).__name__
         raise LineaeError(f"{subject}: {problem} ({cause})") from error

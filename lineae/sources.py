@@ -113,8 +113,8 @@ def count_frames(items: Iterable[Item]) -> int | None:
     for item in items:
         if isinstance(item, int):
             return None
-        is_clip = isinstance(item, Path) and is_video(item)
-        total += max(0, int(_open_video(item).get(cv2.CAP_PROP_FRAME_COUNT))) if is_clip else 1  # type: ignore[arg-type]
+        clip = _open_video(item) if isinstance(item, Path) and is_video(item) else None
+        total += 1 if clip is None else max(0, int(clip.get(cv2.CAP_PROP_FRAME_COUNT)))
     return total
 
 # %% ../nbs/04_sources.ipynb #736da2b5

@@ -22,7 +22,10 @@ from lineae.files import read_json
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 NAME = "<img src=x onerror=document.title='ran'>"
-pytestmark = [pytest.mark.skipif(not CHROMIUM and "CI" not in os.environ, reason="needs Chromium"), pytest.mark.xdist_group("lab")]
+pytestmark = [
+    pytest.mark.skipif(not CHROMIUM and "CI" not in os.environ, reason="needs Chromium"),
+    pytest.mark.xdist_group("lab"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,13 @@ def lab(tmp_path_factory):
     settings = {"ip": "127.0.0.1", "port": port, "IdentityProvider.token": token, "LabApp.expose_app_in_browser": True}
     settings |= {"LabApp.news_url": "", "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate"}
     settings |= {"LabApp.extension_manager": "readonly", "ServerApp.allow_root": True}
-    words = [sys.executable, "-m", "jupyterlab", "--no-browser", *(f"--{key}={value}" for key, value in settings.items())]
+    words = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        *(f"--{key}={value}" for key, value in settings.items()),
+    ]
     private = {name: str(folder / ".jupyter") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR")}
     server = subprocess.Popen(words, cwd=folder, env=os.environ | private, stderr=subprocess.DEVNULL)
     try:
@@ -43,16 +52,22 @@ def lab(tmp_path_factory):
                 break
             time.sleep(0.1)
         with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE).new_page(viewport={"width": 1180, "height": 1100})
+            page = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE).new_page(
+                viewport={"width": 1180, "height": 1100}
+            )
             page.set_default_timeout(180_000)
             expect.set_options(timeout=60_000)
 
             def run(code):
                 name = f"{secrets.token_hex(4)}.ipynb"
                 kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-                nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel), folder / name)
+                nbformat.write(
+                    nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel), folder / name
+                )
                 page.goto(f"http://127.0.0.1:{port}/doc/tree/{name}?token={token}&reset")
-                page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'")
+                page.wait_for_function(
+                    "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+                )
                 page.evaluate("jupyterapp.shell.collapseLeft(); jupyterapp.commands.execute('notebook:run-all-cells')")
                 page.locator(".lineae-canvas").first.wait_for()
                 return page, page.locator(".jp-OutputArea-output").last
@@ -139,7 +154,8 @@ def test_the_browser_and_the_inside_view(lab):
 
 def test_the_monitor_follows_a_run_in_its_own_kernel(lab):
     count, epochs = (64, 6) if "LINEAE_STILLS" in os.environ else (2, 2)
-    training = f"lineae.train(data='synth:objects:{count}:256', epochs={epochs}, batch_size=4, input_size=256, output_dir='runs/screws')"
+    options = {"data": f"synth:objects:{count}:256", "epochs": epochs, "batch_size": 4, "input_size": 256}
+    training = f"lineae.train(output_dir='runs/screws', **{options})"
     page, _ = lab[0](f"import lineae.widgets\ndisplay(lineae.widgets.monitor('runs/screws'))\n{training};")
     output = page.locator(".jp-OutputArea-output", has=page.locator(".lineae-canvas"))
     expect(output).to_contain_text("complete", timeout=180_000)

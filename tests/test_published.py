@@ -1,10 +1,12 @@
 """Against the outputs and scores of the reference code."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import lineae
@@ -15,11 +17,12 @@ from lineae.geometry import nearest
 from lineae.images import write_image
 from lineae.metrics import Scoreboard, match
 from lineae.models.decoder import Guess, take
-from lineae.models.network import fuse
+from lineae.models.network import assemble, fuse
 from lineae.training.config import TrainConfig, resolve
 from lineae.training.distillation import anchor_costs, distill_schedule, pair_losses
 from lineae.training.losses import Truth, matched_losses, published_costs
 from lineae.training.matching import hungarian
+from lineae.weights.published import convert_tensors
 
 HUGE = ("2xl", "3xl")
 
@@ -63,6 +66,22 @@ def test_trained_checkpoint_keeps_its_scores(backend, shared):
     scores = [report[f"{name}_{metric}"] for name in ("wireframe", "york") for metric in ("sap5", "sap10", "sap15")]
     assert scores == pytest.approx([46.05, 52.60, 55.07, 18.72, 22.45, 24.12], abs=0.2)
     assert [report["deploy_sap10"], report["york_deploy_sap10"]] == pytest.approx([51.82, 21.43], abs=0.2)
+
+
+def test_the_starter_keeps_its_scores(shared):
+    options = {"content_queries": True, "length_scaled_refinement": True, "num_queries": 900}
+    config = replace(VARIANTS["n"], eval_spatial_size=(512, 512), **options)
+    network = assemble(config, convert_tensors(load_file(shared / "weights/n_starter.safetensors"), config))
+    assert dev_scores(lineae.load(network), shared) == pytest.approx([58.1, 62.6, 65.1, 26.4, 28.8, 30.3], abs=0.2)
+
+
+def test_the_bundled_model_scores_what_its_card_says(shared):
+    assert dev_scores(lineae.load(), shared)[1::3] == pytest.approx([63.5, 28.8], abs=0.2)
+
+
+def dev_scores(detector, shared):
+    reports = (lineae.evaluate(detector, shared / f"data/{name}_dev") for name in ("wireframe", "york"))
+    return [report[metric] for report in reports for metric in ("sap5", "sap10", "sap15")]
 
 
 def test_losses_match_the_reference(shared):

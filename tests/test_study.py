@@ -19,8 +19,14 @@ def test_a_tiny_plan_from_start_to_finish(command, tmp_path):
     assert f"ran {len(script) // 2} of" in done.stdout and "ran 0 of" in command("study", "run", *study).stdout
 
     report = json.loads((tmp_path / "study/report-core/study.json").read_text())
-    assert [(row["run"], row["seed"], row["p50_ms"] > 0) for row in report["runs"]] == [("a-seed42", 42, True), ("a-distill-seed42", 42, True)]
+    assert [(row["run"], row["seed"], row["p50_ms"] > 0) for row in report["runs"]] == [
+        ("a-seed42", 42, True),
+        ("a-distill-seed42", 42, True),
+    ]
     assert report["paired"][0]["against"] == "a" and (tmp_path / "study/onnx/a-distill-seed42.onnx").exists()
     taught = json.loads((tmp_path / "study/a-distill-seed42/log.jsonl").read_text().splitlines()[-1])["train"]
     assert taught["Distillation/matches"] > 0 and taught["loss_kd_line"] > 0
-    assert "# a-seed42" in command("study", "card", "--model", "study/a-seed42", "--study", "study/report-core/study.json").stdout
+    assert (
+        "# a-seed42"
+        in command("study", "card", "--model", "study/a-seed42", "--study", "study/report-core/study.json").stdout
+    )

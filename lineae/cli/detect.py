@@ -103,16 +103,16 @@ def export(flags: Flags) -> None:
     from lineae.runtime import exporting
 
     names = "precision", "input_size", "batch_size", "num_select", "preprocess", "data", "max_sap_drop", "variant"
-    options = given(flags, *names) | ({"batch_size": None} if flags.dynamic_batch else {})
+    options = given(flags, *names)
+    if flags.dynamic_batch:
+        options["batch_size"] = None
     report = exporting.export(flags.model, flags.output, **options)
     if flags.report:
         write_json(flags.report, report)
     scores = "".join(
         f"; {m} {report[m]:.2f}, against {report[f'torch_{m}']:.2f}" for m in ("sap10", "ap") if m in report
     )
-    print(
-        f"wrote {flags.output} in {report['precision']}; it finds {report['agreement']:.0%} of torch's best lines{scores}"
-    )
+    print(f"wrote {flags.output} in {report['precision']}; {report['agreement']:.0%} of its lines agree{scores}")
 
 
 def _add_export(commands: Parser) -> None:

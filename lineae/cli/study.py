@@ -23,9 +23,7 @@ def qualify(flags: Flags) -> None:
 
     names = "candidate_metrics", "baseline_metrics", "output", "candidate", "baseline_checkpoint", "dataset"
     evidence = qualification.qualify(**given(flags, *names))
-    print(
-        f"wrote {flags.output}: sAP10 {evidence['sap10']:.2f} on {evidence['data']}, against {evidence['baseline_sap10']:.2f}"
-    )
+    print(f"wrote {flags.output}: sAP10 {evidence['sap10']:.2f}, against {evidence['baseline_sap10']:.2f}")
 
 
 def _study(flags: Flags) -> "Study":

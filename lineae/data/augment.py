@@ -37,7 +37,7 @@ def fast_view(rng: Generator, flips: bool = True, free_rotation: float = 0.0, up
 
 
 def published_view(rng: Generator, width: int, height: int, flips: bool = True) -> Array:
-    """Half of the time the whole picture; else a crop of 384-600 pixels, as if its shorter side were 400, 500 or 600."""
+    """The whole picture, or as often a crop of 384-600 pixels, as if its shorter side were 400, 500 or 600."""
     share = np.ones(2)
     if rng.random() < 0.5:
         scaled = np.array([width, height]) * rng.choice([400, 500, 600]) / min(width, height)

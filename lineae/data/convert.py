@@ -44,7 +44,7 @@ def with_validation(whole: Inspected, share: float, seed: int) -> dict[str, Spli
 def convert(
     source: PathLike, output: PathLike, image_dir: PathLike | None = None, val_share: float = 0.1, seed: int = 0
 ) -> dict[str, Any]:
-    """Turn labels of any known kind into a data set. Returns the tool, each split's figures, and the shapes left out."""
+    """Turn labels of any known kind into a data set. Returns the tool, the splits' figures and what was left out."""
     tool, splits, left_out = read_foreign(Path(source), Path(image_dir) if image_dir else None, accept_endpoints=True)
     others = f", only {dict(left_out)}" if left_out else ""
     require(any(len(split.labels.lines) for split in splits.values()), f"{source}: holds no lines{others}")

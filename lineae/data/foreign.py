@@ -181,7 +181,7 @@ def _yolo(found: _Collector) -> bool:
 def _coco(files: list[Path], pictures: Path | None, accept_endpoints: bool) -> Foreign:
     splits: dict[str, Split] = {}
     for file in files:
-        first = next(iter(read_json(file)["images"]), {}).get("file_name", "")
+        first = (read_json(file)["images"] or [{}])[0].get("file_name", "")
         home, named = file.absolute().parent, file.stem.rpartition("_")[2]
         usual = [home.parent / named, home / named, home, home / "images", home.parent / "images", home.parent]
         folder = pictures or next((folder for folder in usual if (folder / first).is_file()), home)
@@ -221,4 +221,5 @@ def read_foreign(source: Path, pictures: Path | None = None, accept_endpoints: b
         tools.add("YOLO")
     require(tools, f"{source}: holds no labels that lineae knows: its own layout, COCO, LabelMe, CVAT, HAWP or YOLO")
     require(len(tools) == 1, f"{source}: mixes the labels of {' and '.join(sorted(tools))}; give one kind at a time")
-    return _coco(coco_files, pictures, accept_endpoints) if coco_files else found.result(*tools, exif=tools != {"HAWP"})
+    (tool,) = tools
+    return _coco(coco_files, pictures, accept_endpoints) if coco_files else found.result(tool, exif=tool != "HAWP")

@@ -70,7 +70,7 @@ def cutout(path: Path) -> Sprite:
         )
         upright = upright.crop(upright.getbbox())
         upright.thumbnail((256, 256))
-    rgba = np.asarray(upright, np.float32) / np.float32([1, 1, 1, 255])  # type: ignore[arg-type]
+    rgba = np.asarray(upright, np.float32) / np.array([1, 1, 1, 255], np.float32)
     rgba[..., :3] *= rgba[..., 3:]
     rows, columns = np.nonzero(rgba[..., 3] > 0.5)
     corners = np.concatenate([np.column_stack([columns + dx, rows + dy]) for dx, dy in np.ndindex(2, 2)])
@@ -102,9 +102,9 @@ def _stamp(picture: Array, sprite: Sprite, pose: Array, shadow: Array, darkness:
 
 def _background(rng: Generator, size: int, photos: Sequence[Path]) -> Array:
     if photos:
-        return warp(read_image(photos[rng.integers(len(photos))]), Labels.of([]), fast_view(rng), size, size)[0].astype(
-            np.float32
-        )
+        return warp(read_image(photos[int(rng.integers(len(photos)))]), Labels.of([]), fast_view(rng), size, size)[
+            0
+        ].astype(np.float32)
     picture = (1 + rng.uniform(0, 0.15) * texture(rng, size))[..., None] * paint_colour(rng).astype(np.float32)
     for _ in range(rng.integers(0, 4)):  # scratches, joints and stains, which are not objects
         start, end = rng.integers(-size // 2, 3 * size // 2, (2, 2)).tolist()
@@ -130,7 +130,7 @@ def scatter(
         rng.uniform(0.1, 0.6),
     )
     for _ in range(rng.integers(1, 25)):
-        sprite = cutout(cutouts[rng.integers(len(cutouts))]) if cutouts else drawn_screw(rng)
+        sprite = cutout(cutouts[int(rng.integers(len(cutouts)))]) if cutouts else drawn_screw(rng)
         pose = _pose(sprite, rng, typical * rng.uniform(0.7, 1.3), size)
         axis = transform(sprite.axis[None], pose)
         if not len(axes) or nearest(axis, axes)[1][0] > (0.4 * typical) ** 2:
@@ -145,9 +145,8 @@ def scatter(
             bounds.append([solid.min(0), solid.max(0)])
     if rng.random() < 0.25:
         reach = rng.uniform(-1, 1, 2) * min(4, size / 128)
-        streak = cv2.line(
-            np.zeros((9, 9), np.float32), *(np.rint(4 + way * reach).astype(int).tolist() for way in (-1, 1)), (1,)
-        )
+        start, end = np.rint([4 - reach, 4 + reach]).astype(int).tolist()
+        streak = cv2.line(np.zeros((9, 9), np.float32), start, end, (1,))
         picture = cv2.filter2D(picture, -1, streak / streak.sum())
     rgb = (picture * lighting(rng, size)[..., None]).clip(0, 255).astype(np.uint8)
     return rgb, Labels.of(bounds if boxes else axes).inside(size, size, boxes)

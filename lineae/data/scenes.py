@@ -58,10 +58,10 @@ class _Stage:
         self.canvas.fill(points, colour * self.light[np.abs(panel[1:]).sum(0).argmin()], grain)
         return True
 
-    def grid(self, panel: Array, columns: int, rows: int, gap: float, colour: Array) -> None:
+    def grid(self, panel: Array, columns: int | np.integer, rows: int | np.integer, gap: float, colour: Array) -> None:
         """Panes, drawers, tiles or windows."""
         self.canvas.new_layer()
-        for column, row in np.ndindex(columns, rows):
+        for column, row in np.ndindex(int(columns), int(rows)):
             cell = _part(
                 panel, (column + gap / 2) / columns, (row + gap / 2) / rows, (1 - gap) / columns, (1 - gap) / rows
             )

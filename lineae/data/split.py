@@ -39,7 +39,7 @@ class Labels(NamedTuple):
         """Clipped along each line to the picture, without the lines that miss it or have no length."""
         if boxes:
             corners = np.sort(self.lines.reshape(-1, 2, 2), 1).clip(0, np.array([width, height], np.float32))
-            return self._replace(lines=corners.reshape(-1, 4)).where((corners[:, 1] > corners[:, 0]).all(1))
+            return self._replace(lines=corners.reshape(-1, 4)).where(np.ptp(corners, axis=1).min(1) > 0)
         if ((self.lines >= 0) & (self.lines <= [width, height, width, height])).all():
             return self.where(lengths(self.lines) > 0)
         lines, touching = confine(self.lines, width, height)

@@ -105,7 +105,7 @@ def synthesise(
     cutouts: PathLike | None = None,
     backgrounds: PathLike | None = None,
 ) -> Path:
-    """Write a data set of `scenes` or `objects`. `cutouts` and `backgrounds` are folders or globs of your own pictures."""
+    """Write a data set of `scenes`, `objects` or `boxes`. `cutouts` and `backgrounds` are folders of your own."""
     own = [
         tuple(item for item in expand(source) if isinstance(item, Path)) if source else ()
         for source in (cutouts, backgrounds)

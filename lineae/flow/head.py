@@ -52,7 +52,7 @@ def _noise(count: int, seed: int, device: torch.device) -> Tensor:
 
 # %% ../../nbs/flow/02_head.ipynb #06ac8e8a
 class FlowHead(nn.Module):
-    """Takes the decoder's place. Given `Noised` lines it makes one call, for training; else it solves the whole flow."""
+    """Takes the decoder's place. It solves the whole flow, or in training makes one call on `Noised` lines."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

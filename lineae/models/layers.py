@@ -84,7 +84,7 @@ class MLP(nn.Module):
 
     def __init__(self, *widths: int, exact: bool = False) -> None:
         super().__init__()
-        last = (ExactLinear if exact else nn.Linear)(*widths[-2:])
+        last = (ExactLinear if exact else nn.Linear)(widths[-2], widths[-1])
         self.layers = nn.ModuleList([*(nn.Linear(*pair) for pair in pairwise(widths[:-1])), last])
         for parameter in last.parameters() if exact else []:
             nn.init.zeros_(parameter)

@@ -32,7 +32,7 @@ class Sheet(NamedTuple):
         return cls(values, tuple((map.shape[2], map.shape[3]) for map in maps))
 
     def sample(self, points: Tensor, counts: tuple[int, ...]) -> Tensor:
-        """[B * heads, P, Q, 2] points as fractions, `counts` of the P on each level, to [B * heads, D / heads, P, Q]."""
+        """[B * heads, P, Q, 2] fractions, `counts` of the P on each level, to [B * heads, D / heads, P, Q]."""
         low, high, scale, shift = _placement(self.shapes, counts, points.device)
         grid = torch.addcmul(shift, points.clamp(low, high), scale)
         return F.grid_sample(self.values, grid, align_corners=False)

@@ -62,7 +62,7 @@ class Selection:
 
     def in_pixels(self, found: Found, width: int, height: int, boxes: bool = False) -> Found:
         """The lines that reach the threshold, scaled to a picture and kept inside it."""
-        count, limits = np.count_nonzero(found.scores >= self.threshold), np.float32([width, height] * 2)  # type: ignore
+        count, limits = np.count_nonzero(found.scores >= self.threshold), np.array([width, height] * 2, np.float32)
         lines, slack = found.lines[:count] * limits, 0.004 * max(width, height)
         inside = lines.clip(0, limits)
         if not boxes and (far := (np.abs(lines - inside) > slack).any(1)).any():
@@ -180,7 +180,7 @@ def _tiled(detect: Detect, rgb: Array, selection: Selection, tile: int, input_si
     crops = (rgb[top:bottom, left:right] for left, top, right, bottom in boxes)
     for found, (left, top, right, bottom) in zip(detect(crops), boxes):
         piece = selection.in_pixels(found, right - left, bottom - top)
-        tiles.append(piece._replace(lines=piece.lines + np.float32([left, top] * 2)))  # type: ignore[arg-type]
+        tiles.append(piece._replace(lines=piece.lines + np.array([left, top] * 2, np.float32)))
     if (
         len(boxes) > 1
     ):  # a line with neither end in a tile is easily missed there, so the whole picture adds the long ones

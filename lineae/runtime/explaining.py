@@ -49,6 +49,6 @@ def explain(network: Network, rgb: Array) -> Explanation:
     lines = torch.stack([guess.lines[0] for guess in guesses], 1)
     scores = torch.stack([guess.logits[0, :, : output.logits.shape[2]].amax(1).sigmoid() for guess in guesses], 1)
     points, weights = (torch.cat(column).flatten(1, 2).movedim(2, 0) for column in zip(*looks))
-    lines, scores, points, weights = (values[order].cpu().numpy() for values in (lines, scores, points, weights))
+    seen = Explanation(*(values[order].cpu().numpy() for values in (lines, scores, points, weights)))
     size = np.array(rgb.shape[1::-1], np.float32)
-    return Explanation(lines * np.tile(size, 2), scores, points * size, weights)  # type: ignore[arg-type]
+    return seen._replace(lines=seen.lines * np.tile(size, 2), points=seen.points * size)

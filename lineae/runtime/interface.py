@@ -51,7 +51,7 @@ class Interface:
         """The inputs for [B, H, W, 3] uint8 pictures of the model's size."""
         if self.style == "pixels":
             return {"pictures": pictures}
-        mean, std = (np.float32(v)[:, None, None] for v in (self.config.image_mean, self.config.image_std))  # type: ignore
+        mean, std = (np.array(v, np.float32)[:, None, None] for v in (self.config.image_mean, self.config.image_std))
         images = pictures.transpose(0, 3, 1, 2).astype(np.float32, order="C")
         images *= 1 / (255 * std)
         images -= mean / std

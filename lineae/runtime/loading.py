@@ -232,7 +232,8 @@ def load(
 
     def at_size(size: tuple[int, int]) -> Detector:
         same: dict[str, Any] = {"precision": precision, "variant": variant, "batch_size": batch_size, "fuse": fuse}
-        return load(source, device, backend, **same | changes | {"input_size": size})
+        same.update(changes, input_size=size)
+        return load(source, device, backend, **same)
 
     return Detector(path, backend, device, precision, runner, read, at_size)
 

@@ -24,7 +24,7 @@ from ..training.trainer import Learner
 
 # %% ../../nbs/study/08_profiling.ipynb #50074ead
 def profile(warmup: int = 10, iterations: int = 20, **options: Any) -> Report:
-    """Take real steps with `lineae.train`'s `options`. With `multi_scale`, warm up long enough to see each size twice."""
+    """Take real steps with `lineae.train`'s `options`. With `multi_scale`, warm up until each size has come twice."""
     require(min(warmup, iterations) > 0, "warmup and iterations must be at least 1")
     options, changes = sort_options({"skip_eval": True} | options)
     phases: dict[str, float] = defaultdict(float)

@@ -9,7 +9,8 @@ __all__ = ['Batch', 'HINT_LINES', 'FULL_WEIGHT_SCORE', 'denoising_hints', 'cell_
 # %% ../../nbs/training/02_batches.ipynb #b7faae72
 import math
 import signal
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -37,7 +38,10 @@ def denoising_hints(pictures: Sequence[Labels], logits: int, least_slots: int, r
     most = max(1, *(len(labels.lines) for labels in pictures))
     groups = max(1, HINT_LINES // most)
     shape = len(pictures), max(least_slots, 2 * groups * most)
-    hints = {"hint_lines": np.zeros((*shape, 4), np.float32), "hint_classes": np.zeros(shape, np.int64)}
+    hints: dict[str, Array] = {
+        "hint_lines": np.zeros((*shape, 4), np.float32),
+        "hint_classes": np.zeros(shape, np.int64),
+    }
     hints |= {"hint_groups": np.full(shape, groups), "hint_of": np.full(shape, -1), "hint_used": np.zeros(shape, bool)}
     for row, (lines, classes, _) in enumerate(pictures):
         group, negative, line = np.indices((groups, 2, len(lines))).reshape(3, -1)
@@ -156,7 +160,7 @@ def _start_worker(_: int) -> None:
         signal.signal(stop, signal.SIG_IGN)
 
 
-def load_batches(batches: Batches, numbers: range, device: torch.device) -> Iterator[Batch]:
+def load_batches(batches: Batches, numbers: range, device: torch.device) -> abc.Generator[Batch, None, None]:
     """These batches, prepared ahead by worker processes. A CPU that trains has few cores to spare for them."""
     on_gpu, workers = device.type == "cuda", batches.config.num_workers
     if workers is None:

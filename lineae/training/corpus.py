@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..data.checks import hold_out, inspect, refuse_overlap, summarise
+from ..data.checks import Inspected, hold_out, inspect, refuse_overlap, summarise
 from ..data.coco import annotation_file, picture_folder
 from ..data.dataset import evaluation_split, named_sources, read_split
 from ..data.split import Split, used_classes
@@ -49,7 +49,8 @@ def gather(options: DataOptions, validate: bool = True) -> Corpus:
         beside = siblings(next(iter(named_sources(paths[0]).values())))
         given = [path.resolve() for path in named_sources([*paths, *options.val_data]).values()]
         paths += [folder for folder in beside if folder.resolve() not in given]
-    training, validation = {}, {}
+    training: dict[str, Inspected] = {}
+    validation: dict[str, Inspected] = {}
     for name, path in (named_sources(paths) if paths else {}).items():
         for part, splits in (("train", training), ("val", validation)):
             if split := read_split(path, part):  # type: ignore[arg-type]

@@ -110,7 +110,7 @@ def _claims(rows: int, columns: int, device: torch.device) -> tuple[Tensor, ...]
 
 
 def dense_claims(truth: Truth, rows: int, columns: int) -> tuple[Tensor, Truth]:
-    """The finest level's cells [N, 5 T] that the lines claim, and what each should propose, with its target as weight."""
+    """The finest level's claimed cells [N, 5 T], and what each should propose, with its target as the weight."""
     along, strength, sides, first, last = _claims(rows, columns, truth.lines.device)
     points = torch.lerp(truth.lines[:, :, None, :2], truth.lines[:, :, None, 2:], along)
     x, y = (points * sides).long().clamp(first, last).flatten(1, 2).unbind(2)

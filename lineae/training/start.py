@@ -81,7 +81,7 @@ def _fine_tuned(network: Network, config: TrainConfig, changes: Mapping[str, Any
 def starting_network(
     config: TrainConfig, changes: Mapping[str, Any], names: tuple[str, ...]
 ) -> tuple[Network, Trained, dict[str, Any]]:
-    """The network for these classes, how much of it is trained, and where that came from. `changes` are to its config."""
+    """The network for these classes, with `changes` to its config; how much of it is trained; and its origin."""
     torch.manual_seed(config.seed)
     if config.init_checkpoint or not (config.variant or config.init_backbone_checkpoint):
         require(

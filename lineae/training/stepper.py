@@ -30,7 +30,7 @@ class _RecordedPass:
 
     def __init__(self, stepper: "Stepper", batch: Batch) -> None:
         self.stepper, self.inputs = stepper, {name: values.clone() for name, values in batch.items()}
-        states = []
+        states: list[Any] = []
 
         def forward() -> Questions:
             state, questions = stepper.objective.predict(self.inputs)
@@ -43,10 +43,9 @@ class _RecordedPass:
         }
         self.backward = stepper.record(lambda: stepper.backward(states.pop(), self.inputs))
 
-    def fill(self, values: Batch) -> Batch:
+    def fill(self, values: Batch) -> None:
         for name, tensor in values.items():
             self.inputs[name].copy_(tensor)
-        return self.inputs
 
 # %% ../../nbs/training/10_stepper.ipynb #13da2bb0
 class Stepper:
@@ -91,12 +90,12 @@ class Stepper:
 
     def _pass(self, batch: Batch) -> Losses:
         shape = tuple(values.shape for values in batch.values())
-        if self.graphed and shape in self.passes:
-            recorded = self.passes[shape] = self.passes[shape] or _RecordedPass(self, batch)
+        if self.graphed:
+            self.passes[shape] = (self.passes[shape] or _RecordedPass(self, batch)) if shape in self.passes else None
+        if recorded := self.passes.get(shape):
             recorded.fill(batch)
             state, questions = None, recorded.forward()
         else:
-            recorded = self.passes[shape if self.graphed else None] = None
             state, questions = self.objective.predict(batch)
         self.mark("forward")
         answers = _answers(questions)
@@ -108,7 +107,7 @@ class Stepper:
         return losses
 
     def __call__(self, batches: Sequence[Batch]) -> tuple[list[str], Tensor]:
-        """Step on these batches together. Returns the names and values of the last one's losses, and the gradient norms."""
+        """One step on all these batches. Returns the last one's losses and the gradient norms, as names and values."""
         for batch in batches:
             losses = self._pass(batch)
         values = torch.stack(list(losses.values()))  # a copy, before another graph reuses the memory

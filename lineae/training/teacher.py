@@ -53,7 +53,7 @@ class TeacherCache:
         self.unpruned = max_bytes
 
     def _file(self, picture: Tensor) -> Path:
-        content = hashlib.sha256(picture.numpy()).hexdigest()
+        content = hashlib.sha256(picture.numpy().data).hexdigest()
         return self.folder / f"teacher-{fingerprint(self.teacher, picture.shape, content)}.safetensors"
 
     def get(self, picture: Tensor) -> Batch | None:
@@ -82,7 +82,7 @@ class TeacherCache:
 
 # %% ../../nbs/training/15_teacher.ipynb #c86dd202
 class Teacher:
-    """uint8 [B, H, W, 3] to its best `teacher_lines`, `teacher_logits` and `teacher_classes`, and if need be its maps."""
+    """uint8 [B, H, W, 3] to `teacher_lines`, `teacher_logits` and `teacher_classes`, best first, and any maps."""
 
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.path = config, locate(config.distill_teacher_checkpoint)

@@ -57,7 +57,8 @@ def stop_requests() -> Iterator[threading.Event]:
 
 # %% ../../nbs/training/20_trainer.ipynb #90e1a782
 def build_objective(setup: Setup) -> Objective:
-    config, kind = setup.config, Detection
+    config = setup.config
+    kind: type[Objective] = Detection
     if config.stage == "quality":
         kind = Quality
     elif config.stage == "h3":
@@ -109,7 +110,7 @@ class Learner:
             batch["total_weight"] = self.ranks.average(batch["weights"].sum()).clamp(min=1)
             return {name: values.to(device, non_blocking=True) for name, values in batch.items()}
 
-        with closing(load_batches(self.batches, range(self.step * parts, end * parts), device)) as loaded:  # type: ignore[type-var]
+        with closing(load_batches(self.batches, range(self.step * parts, end * parts), device)) as loaded:
             yield from self.objective.prepare(map(uploaded, loaded), self.step, self.total)
 
     def take_step(self, batches: Iterator[Batch]) -> torch.Tensor:
@@ -159,7 +160,7 @@ class Trainer:
         bar = tqdm(
             desc="training", initial=learner.step, total=end, unit="step", disable=None if self.journal else True
         )
-        with stop_requests() as stop, bar, closing(learner.feed(end)) as batches:  # type: ignore[type-var]
+        with stop_requests() as stop, bar, closing(learner.feed(end)) as batches:
             while learner.step < end:
                 values = learner.take_step(batches)
                 bar.update()
@@ -201,7 +202,7 @@ class Trainer:
         options: Row = {"precision": "fp32", "batch_size": config.batch_size_val}
         detector = load(learner.network, self.ranks.device, "torch-eager", **options) if splits else None
         row["validation"] = {name: validate(detector, split, self.ranks) for name, split in splits.items() if detector}
-        self.ranks.on_first(lambda: self.journal and self.journal.epoch(row, learner.network, detector))
+        self.ranks.on_first(lambda: self.journal.epoch(row, learner.network, detector) if self.journal else None)
         self.began = time.monotonic()
 
 # %% ../../nbs/training/20_trainer.ipynb #061b76be

@@ -38,7 +38,8 @@ def find_backbone(backbone: str) -> Path:
             f"{local}: is not the published file; get it from {entry['source']}",
         )
         return local
-    advice = f"Get {entry['file']} from {entry['source']} and put it in {FOLDER}/, or start from random weights with pretrained=False"
+    advice = f"Get {entry['file']} from {entry['source']} and put it in {FOLDER}/"
+    advice += ", or start from random weights with pretrained=False"
     if "hub" not in entry:
         raise LineaeError(f"{backbone} needs start weights. {advice}")
     from huggingface_hub import hf_hub_download
@@ -56,7 +57,7 @@ _TIMM_NAMES = {"reg_token": "storage_tokens", r"gamma_(\d)": r"ls\1.gamma", "fc1
 
 def _core_tensors(path: Path, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of a file's tensors that fit."""
-    stored = load_file(path) if path.suffix.lower() == ".safetensors" else unpickle(path)
+    stored: Any = load_file(path) if path.suffix.lower() == ".safetensors" else unpickle(path)
     stored = stored.get("model", stored.get("state_dict", stored))
     tensors = {}
     for name, tensor in stored.items():

@@ -41,7 +41,7 @@ def touched(
 
 # %% ../../nbs/widgets/04_annotator.ipynb #f1bdac4d
 class Annotator(Panel):
-    """Labels `photos` into the folder `output`. Given a data set, it starts from that set's labels instead of the model's."""
+    """Labels `photos` into the folder `output`. A data set's own labels take the place of the model's."""
 
     def __init__(
         self,

@@ -58,7 +58,7 @@ class Browser(Panel):
             self.show,
         )
         counts = {f"{name}: {count}": kind for kind, (name, count) in enumerate(figures["classes"].items())}
-        about = f"{figures['pictures']} pictures, {figures['empty']} of them empty{', model-labelled' * split.model_labelled}."
+        about = f"{len(split)} {'model-labelled ' * split.model_labelled}pictures, {figures['empty']} of them empty."
         controls = bar(
             self.pager(len(split), self.show), self.kind, self.recipe, self.button("another view", self.show)
         )

@@ -54,7 +54,7 @@ def _verdicts(found: Found, truth: Labels, size: Array) -> tuple[Array, Array]:
 
 # %% ../../nbs/widgets/02_explorer.ipynb #163a19ec
 class Explorer(Panel):
-    """Shows `data`, a data set or photographs, through one or two `models`. With neither: synthetic scenes and the bundled model."""
+    """Shows `data`, a data set or photographs, through one or two `models`; by default, synthetic scenes."""
 
     def __init__(
         self, data: PathLike | None = None, models: Model | Sequence[Model] = None, part: Part | None = None

@@ -44,15 +44,16 @@ def rows_of(lines: Array, colours: object = 0, style: object = SOLID) -> Array:
 
 def _for_screen(rgb: Array) -> bytes:
     scale = min(1, SENT_SIDE / max(rgb.shape[:2]))
-    return encode_image(resize(rgb, *(max(1, round(side * scale)) for side in rgb.shape[:2])), ".jpg")
+    return encode_image(resize(rgb, max(1, round(rgb.shape[0] * scale)), max(1, round(rgb.shape[1] * scale))), ".jpg")
 
 
 class Canvas(anywidget.AnyWidget):
-    """Click it, then scroll to zoom, drag to pan, and press 0 to see all. `on_event` hears of clicks, keys and edits."""
+    """Click it, then scroll to zoom, drag to pan, and press 0 to see all. `on_event` hears of all else."""
 
     _esm = ASSETS / "canvas.js"
     picture, detail, rows = (traitlets.Bytes().tag(sync=True) for _ in range(3))
-    size, detail_box, palette = (traitlets.List(value).tag(sync=True) for value in ([4, 3], [0, 0, 1, 1], COLOURS))
+    size, detail_box = (traitlets.List(value).tag(sync=True) for value in ([4, 3], [0, 0, 1, 1]))
+    palette = traitlets.List(COLOURS).tag(sync=True)
     side, selected, serial = (traitlets.Int(value).tag(sync=True) for value in (640, -1, 0))
     editable = traitlets.Bool().tag(sync=True)
 
@@ -122,7 +123,7 @@ class Panel(w.VBox):  # type: ignore[misc]
             self.error.say(str(error) if isinstance(error, LineaeError) else repr(error), "var(--jp-error-color1, red)")
 
     def guarded(self, action: Callable[[], object]) -> Callable[..., None]:
-        return lambda *_: self.guard()(action)()  # type: ignore[arg-type, return-value]
+        return lambda *_: self.guard()(action)()  # type: ignore[return-value]
 
     def watch(self, control: Any, action: Callable[[], object]) -> Any:
         """Call `action` whenever the control's value changes."""
