@@ -207,4 +207,5 @@ def test_the_flow_head_through_its_stages(kind, metric, tmp_path):
     assert set(json.loads(ranked.completion_file.read_text())["quality"]["p"]) >= {metric}
     detector = lineae.load(ranked, backend="torch", device="cpu", flow_steps=2, quality_exponent=1.0)
     assert detector.config.dec_layers == 3 and metric in lineae.evaluate(detector, data)
-    assert lineae.export(detector, tmp_path / "flow.onnx")["agreement"] > 0.9
+    assert lineae.export(detector, tmp_path / "flow.onnx", preprocess=kind == "boxes")["agreement"] > 0.9
+    assert len(lineae.load(tmp_path / "flow.onnx").predict(lineae.SAMPLE, threshold=0)) == 40

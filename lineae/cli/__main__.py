@@ -7,6 +7,7 @@ __all__ = ['build_parser', 'main']
 
 # %% ../../nbs/cli/09_main.ipynb #35f6c034
 import sys
+from io import TextIOWrapper
 
 import lineae
 from . import data, detect, study, train
@@ -24,6 +25,8 @@ def build_parser() -> Parser:
 
 def main(words: list[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
+    if isinstance(sys.stdout, TextIOWrapper):  # a console may lack the letters of a file's or a class's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         flags = build_parser().read((sys.argv[1:] or ["--help"]) if words is None else words)
         return flags.run(flags) or 0

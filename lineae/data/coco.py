@@ -74,7 +74,7 @@ def looks_absolute(numbers: Array, sizes: Array) -> bool:
 
 # %% ../../nbs/data/01_coco.ipynb #a2c17a84
 def _class_numbers(document: dict[str, Any], used: list[str]) -> tuple[list[str], list[int]]:
-    declared = {str(entry["id"]): str(entry.get("name", entry["id"])) for entry in document.get("categories") or []}
+    declared = {str(entry["id"]): str(entry.get("name") or entry["id"]) for entry in document.get("categories") or []}
     if len(declared) <= 1 and len(used) <= 1:  # one class, whatever its id
         return [*declared.values()] or ["line"], [0]
     declared = declared or {key: key for key in sorted(used)}

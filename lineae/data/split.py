@@ -7,6 +7,7 @@ __all__ = ['CONFIDENT', 'Labels', 'Record', 'Split', 'used_classes', 'with_class
 
 # %% ../../nbs/data/00_split.ipynb #94c4242a
 import hashlib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -88,6 +89,7 @@ class Split:
         starts = np.cumsum([len(part.lines) for part in parts])
         flat = Labels(*(np.concatenate(column) for column in zip(*parts)))
         name = origin.resolve().name.removesuffix("_processed")
+        class_names = [unicodedata.normalize("NFC", kind).strip() for kind in class_names]  # they are matched as text
         return cls(
             name, origin, tuple(class_names), exif, paths, np.array(sizes, int).reshape(-1, 2), starts, flat, boxes
         )

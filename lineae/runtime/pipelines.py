@@ -117,7 +117,7 @@ class PixelPipeline(nn.Module):
         output = self.network(normalise(levels, config))
         logits, classes = output.logits.max(-1)
         logits, order = logits.topk(min(self.keep or logits.shape[1], logits.shape[1]))
-        return take(output.lines, order) * scale, logits.sigmoid(), classes.gather(1, order)
+        return take(output.lines * scale, order), logits.sigmoid(), classes.gather(1, order)
 
 # %% ../../nbs/runtime/02_pipelines.ipynb #0bc116ad
 class ReferencePipeline(nn.Module):

@@ -69,7 +69,7 @@ def build_objective(setup: Setup) -> Objective:
         kind = FlowDetection
     return kind(setup.network, config, bool(config.amp))
 
-
+# %% ../../nbs/training/20_trainer.ipynb #8bf80b38
 class Learner:
     """Takes the steps of one run."""
 
@@ -241,7 +241,7 @@ def _conduct(setup: Setup, run: Run, ranks: Ranks, fresh: bool) -> None:
                 if learner.step == learner.total:
                     journal.complete(choose_exponent(run, setup, ranks) if setup.config.stage == "quality" else {})
 
-
+# %% ../../nbs/training/20_trainer.ipynb #6bab7437
 def train(config: PathLike | None = None, *, resume: bool | PathLike = False, **options: Any) -> Run:
     """Train or fine-tune, and return the run's folder. `options` are `TrainConfig`'s, over those of a TOML `config`.
 
