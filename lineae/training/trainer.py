@@ -8,6 +8,7 @@ __all__ = ['stop_requests', 'build_objective', 'Learner', 'Trainer', 'train']
 # %% ../../nbs/training/20_trainer.ipynb #84b7a49e
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Generator, Iterator
@@ -157,9 +158,10 @@ class Trainer:
             ):
                 self.validate()
             learner.sums, learner.summed = 0 * learner.sums, 0
-        bar = tqdm(
-            desc="training", initial=learner.step, total=end, unit="step", disable=None if self.journal else True
-        )
+        hidden = (
+            True if not self.journal else False if "ipykernel" in sys.modules else None
+        )  # None: unless in a terminal
+        bar = tqdm(desc="training", initial=learner.step, total=end, unit="step", disable=hidden)
         with stop_requests() as stop, bar, closing(learner.feed(end)) as batches:
             while learner.step < end:
                 values = learner.take_step(batches)
