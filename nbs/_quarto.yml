@@ -6,6 +6,9 @@ format:
   html:
     theme: default
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 950px
 
 website:
   title: lineae
