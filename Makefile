@@ -4,6 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Without libGL, OpenCV's usual build cannot load; the headless one does everything but open a window.
 MEND_OPENCV := $(BIN)/python -c "import cv2" 2>/dev/null || { $(BIN)/pip uninstall --quiet --yes opencv-python \
 	&& $(INSTALL) --force-reinstall --no-deps opencv-python-headless; }
+export ORT_DISABLE_TELEMETRY ?= 1
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint readme docs quarto

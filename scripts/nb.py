@@ -17,6 +17,7 @@ from jupytext.combine import combine_inputs_with_outputs
 from nbclient import NotebookClient
 
 FLAGGED = re.compile(r"^#\| *(slow|gpu|notest|eval: false)", re.MULTILINE)
+WIDGET = "application/vnd.jupyter.widget-view+json"
 KERNEL = {"kernelspec": {"display_name": "python3", "language": "python", "name": "python3"}}
 
 
@@ -45,7 +46,9 @@ def execute(path: Path) -> None:
     NotebookClient(runnable, record_timing=False, store_widget_state=False).execute(cwd=path.parent)
     for cell in unflagged:  # progress bars and warnings differ from run to run
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            cell.outputs = [
+                out for out in cell.outputs if out.get("name") != "stderr" and WIDGET not in out.get("data", {})
+            ]
     nbformat.write(notebook, path)
 
 
@@ -70,6 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("--no-run", action="store_true", help="export without running")
     arguments = parser.parse_args()
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a notebook may import ONNX Runtime before lineae
     if arguments.action == "save":
         save(arguments.notebooks, run=not arguments.no_run)
     else:

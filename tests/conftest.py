@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("LINEAE_SHARED", ROOT.parent / "shared"))
 FLAGS = ("slow", "gpu")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a test may import ONNX Runtime before lineae
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already share the cores out
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
