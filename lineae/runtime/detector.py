@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -171,6 +171,8 @@ class Detector:
         # Only files are read ahead: a camera's frames would go stale, and a caller's generator may reuse its array.
         if isinstance(source, list | tuple | str | os.PathLike) and not any(isinstance(i, int) for i in expand(source)):
             frames = ahead(frames, 2 + size)
+        elif size > 1:  # a batch holds on to frames too
+            frames = (replace(frame, rgb=frame.rgb.copy()) for frame in frames)
         for batch in batches(frames, size):
             yield from zip(batch, _lines_in(self, batch, selection))
 
