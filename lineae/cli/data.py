@@ -25,15 +25,12 @@ def check(flags: Flags) -> None:
     """Check data sets as training would, and count what is in them."""
     from lineae.config import variant_config
     from lineae.data.checks import inspect, refuse_crowds, refuse_overlap, summarise
-    from lineae.data.dataset import Part, named_sources, read_split
+    from lineae.data.dataset import PARTS, named_sources, read_splits
 
-    parts: tuple[Part, Part] = ("train", "val")
     sources = named_sources([*flags.sources, *flags.data])
-    splits = {
-        (name, part): inspect(s) for name, path in sources.items() for part in parts if (s := read_split(path, part))
-    }
+    splits = {(name, part): inspect(split) for name, path in sources.items() for part, split in read_splits(path)}
     _print_splits({" ".join(key): summarise(checked.split) for key, checked in splits.items()})
-    training, validation = ([checked for key, checked in splits.items() if key[1] == part] for part in parts)
+    training, validation = ([checked for key, checked in splits.items() if key[1] == part] for part in PARTS)
     require(any(len(checked.split.labels.lines) for checked in training or validation), "no picture has any lines")
     for checked in training:
         refuse_crowds(checked.split, variant_config(flags.variant).num_queries)
@@ -67,7 +64,7 @@ def convert(flags: Flags) -> None:
 
 
 def synth(flags: Flags) -> None:
-    """Make a data set of synthetic scenes or objects, with exact labels."""
+    """Make a data set of synthetic scenes, drawings or objects, with exact labels."""
     from lineae.data.synthetic import synthesise
 
     options = given(flags, "count", "val_count", "size", "seed", "cutouts", "backgrounds")
@@ -116,7 +113,7 @@ def _add_data(commands: Parser) -> None:
     )
     converter.add_argument("source", help="a label file, or a folder of them")
     converter.add_argument("--image-dir", help="where the pictures are, if not near the labels")
-    synthesiser.add_argument("kind", choices=["scenes", "objects", "boxes"])
+    synthesiser.add_argument("kind", choices=["scenes", "drawings", "objects", "boxes"])
     synthesiser.add_argument("--count", type=int, help="training pictures (default 1000)")
     synthesiser.add_argument("--val-count", type=int, help="validation pictures (default 100)")
     synthesiser.add_argument("--size", type=int, help="pixels a side (default 512)")

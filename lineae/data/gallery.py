@@ -6,14 +6,15 @@
 __all__ = ['Gallery', 'open_gallery']
 
 # %% ../../nbs/data/11_gallery.ipynb #31c55a4d
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .coco import annotation_file
-from .dataset import Part, read_split
+from .dataset import PARTS, Part, read_split
+from .foreign import Unlabelled
 from .split import Labels, Split
 from .synthetic import Synthetic
-from ..errors import LineaeError
 from ..files import PathLike
 from ..geometry import Array
 from ..images import read_image
@@ -47,14 +48,8 @@ def open_gallery(source: PathLike | None = None, part: Part | None = None, prefe
     """A data set's `part`, by default the one to `prefer` if it has that; or a folder, glob or picture."""
     split = Synthetic("scenes", count=24).validation() if source is None else None
     if source is not None and _has_labels(Path(source)):
-        try:
-            split = read_split(source, part or prefer) or (
-                None if part else read_split(source, "val" if prefer == "train" else "train")
-            )
-        except LineaeError as error:
-            if "holds no labels" not in str(error):
-                raise
-        else:
+        with suppress(Unlabelled):  # a folder of pictures may hold other JSON files
+            split = read_split(source, part) if part else read_split(source, prefer, *PARTS)
             require(split, f"{source}: has no {part or 'labelled'} pictures")
     if split:
         return Gallery(split.paths, split)

@@ -167,9 +167,10 @@ class Detector:
         self, source: Source, selection: Selection, on_error: Callable[[LineaeError], None]
     ) -> Iterator[tuple[Frame, Lines]]:
         """Like `stream`, with each picture's pixels."""
-        frames, size = read_frames(expand(source), on_error), self.detect.batch_size
+        listed = list(expand(source)) if isinstance(source, list | tuple | str | os.PathLike) else None
+        frames, size = read_frames(listed or expand(source), on_error), self.detect.batch_size
         # Only files are read ahead: a camera's frames would go stale, and a caller's generator may reuse its array.
-        if isinstance(source, list | tuple | str | os.PathLike) and not any(isinstance(i, int) for i in expand(source)):
+        if listed and not any(isinstance(item, int) for item in listed):
             frames = ahead(frames, 2 + size)
         elif size > 1:  # a batch holds on to frames too
             frames = (replace(frame, rgb=frame.rgb.copy()) for frame in frames)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..data.checks import Inspected, hold_out, inspect, refuse_overlap, summarise
 from ..data.coco import annotation_file, picture_folder
-from ..data.dataset import evaluation_split, named_sources, read_split
+from ..data.dataset import evaluation_split, named_sources, read_splits
 from ..data.split import Split, used_classes
 from ..data.synthetic import Synthetic, parse_synthetic
 from ..options import require
@@ -52,9 +52,8 @@ def gather(options: DataOptions, validate: bool = True) -> Corpus:
     training: dict[str, Inspected] = {}
     validation: dict[str, Inspected] = {}
     for name, path in (named_sources(paths) if paths else {}).items():
-        for part, splits in (("train", training), ("val", validation)):
-            if split := read_split(path, part):  # type: ignore[arg-type]
-                splits[name] = inspect(replace(split, name=name))
+        for part, split in read_splits(path):
+            (training if part == "train" else validation)[name] = inspect(replace(split, name=name))
     for name, path in (named_sources(options.val_data) if options.val_data else {}).items():
         require(name not in validation, f"two validation sets are called {name!r}; name one, as in other=PATH")
         validation[name] = inspect(replace(evaluation_split(path), name=name))

@@ -28,7 +28,7 @@ from ..runtime.torch_backend import has_bf16
 from .batches import Batch
 from .config import TrainConfig
 from ..weights.downloads import locate, read_notes
-from ..weights.store import read_network
+from ..weights.store import read_config, read_network
 
 # %% ../../nbs/training/15_teacher.ipynb #01119e66
 def check_teacher(config: TrainConfig, student: ModelConfig) -> None:
@@ -38,7 +38,7 @@ def check_teacher(config: TrainConfig, student: ModelConfig) -> None:
         qualified,
         f"{path}: is not qualified; run `lineae study qualify`, or set distill_allow_unqualified_teacher=True",
     )
-    teacher = read_network(path).config
+    teacher = read_config(path)
     alike = teacher.class_names == student.class_names or len(teacher.class_names) == len(student.class_names) == 1
     require(alike, f"{path}: has the classes {teacher.class_names}, and the student {student.class_names}")
     require(
