@@ -7,7 +7,7 @@ MEND_OPENCV := $(BIN)/python -c "import cv2" 2>/dev/null || { $(BIN)/pip uninsta
 export ORT_DISABLE_TELEMETRY ?= 1
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint readme docs quarto
+.PHONY: demo test lint readme docs quarto bundled
 
 demo: .venv/installed  ## draw the lines of the sample picture into output/
 	$(BIN)/lineae predict lineae/assets/sample.jpg --output output
@@ -27,6 +27,14 @@ readme: .venv/installed-dev quarto
 docs: .venv/installed-dev quarto  ## the site, in _docs/
 	$(BIN)/nbdev_docs
 	$(BIN)/python scripts/check_links.py _docs
+
+RUN ?= runs/bundled
+bundled: .venv/installed  ## make bundled PHOTOS=DIR trains the bundled model further, part after part
+	@test -n "$(PHOTOS)" || { echo "name the labelled photographs: make bundled PHOTOS=DIR"; exit 1; }
+	until test -e "$(RUN)/run_complete.json"; do \
+		$(BIN)/lineae train --config recipes/bundled.toml --output "$(RUN)" \
+			--data "$(PHOTOS)" synth:scenes:400 synth:drawings:400:640 $(ARGS) || exit; \
+	done
 
 # Without this check, nbdev would try to install Quarto with sudo.
 quarto:

@@ -54,6 +54,8 @@ class ModelConfig:
     rank_by_spare_logit: bool = False  # LINEA's proposals do
     content_queries: bool = False  # a query starts from its cell, not from its rank
     length_scaled_refinement: bool = False  # an upright line can move sideways
+    proposal_side: int = 0  # proposals keep the length in pixels that they have at this input side; 0 is off
+    pool_duplicates: bool = False  # near copies of a line give their scores to the best of them
     # Other heads
     head: Literal["query", "flow"] = "query"
     geometry: Literal["line", "box"] = "line"  # what the four numbers mean
@@ -78,6 +80,7 @@ class ModelConfig:
         require(min(self.dec_n_points) > 0 and min(self.image_std) > 0, "dec_n_points and image_std must be positive")
         require(set(self.encoder_use_indices) <= {0, 1, 2}, "encoder_use_indices may hold 0, 1 and 2")
         require(self.quality_exponent >= 0 and 0 <= self.dropout < 1, "quality_exponent or dropout is out of range")
+        require(0 <= self.proposal_side <= MAX_INPUT_SIDE, f"proposal_side is from 0 to {MAX_INPUT_SIDE}")
         require(self.class_names, "a model needs at least one class")
 
     @property

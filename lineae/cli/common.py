@@ -88,6 +88,7 @@ def add_runtime_flags(parser: Parser) -> None:
     parser.add_argument("--execution-provider", choices=_PROVIDERS, help="ONNX Runtime with this provider")
     parser.add_argument("--precision", "--tensorrt-precision", help="auto (default), fp32, fp16 or bf16")
     parser.add_argument("--num-queries", type=int, help="fewer are faster")
+    parser.add_argument("--pool-duplicates", action=argparse.BooleanOptionalAction, help="default: as the model says")
     parser.add_argument("--quality-exponent", type=float, help="for a model with a quality head; 0 turns it off")
     parser.add_argument("--flow-steps", type=int, help="for a flow model")
     parser.add_argument("--flow-solver", help="for a flow model: euler, heun or multistep")
@@ -96,7 +97,8 @@ def add_runtime_flags(parser: Parser) -> None:
 def load_options(flags: Flags) -> dict[str, Any]:
     """The arguments for `load`."""
     provider = dict(zip(("backend", "device"), _PROVIDERS.get(flags.execution_provider, ())))
-    changes = given(flags, "input_size", "num_queries", "quality_exponent", "flow_steps", "flow_solver")
+    changes = given(flags, "input_size", "num_queries", "pool_duplicates", "quality_exponent")
+    changes |= given(flags, "flow_steps", "flow_solver")
     return provider | given(flags, "device", "backend", "precision", "variant") | changes
 
 

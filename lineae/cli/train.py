@@ -21,6 +21,7 @@ _VALUES = {
     "num_workers": (int, None),
     "selection_best_dataset": (str, "the validation set that picks the best epoch"),
     "max_train_steps": (int, "stop early, as a probe"),
+    "part_minutes": (float, "stop after so long; the same command then continues the run"),
 }
 _SWITCHES = {
     "amp": "train in BF16, which is the default where the hardware has it",

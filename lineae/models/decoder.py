@@ -45,12 +45,17 @@ def take(values: Tensor, rows: Tensor) -> Tensor:
     return values.gather(1, rows[..., None].expand(-1, -1, values.shape[2]))
 
 # %% ../../nbs/models/08_decoder.ipynb #7f80f765
+@constant
+def _proposal_scale(side: int, rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.tensor([side / (8 * columns), side / (8 * rows)] * 2, device=device)
+
+
 class Proposer(nn.Module):
     """Scores every cell of the encoder's maps, and turns cells into lines."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width = config.hidden_dim
+        width, self.side = config.hidden_dim, config.proposal_side
         self.embed, self.norm = nn.Linear(width, width), nn.LayerNorm(width)
         self.class_head, self.line_head = class_head(config), MLP(width, width, width, 4, exact=True)
 
@@ -61,8 +66,11 @@ class Proposer(nn.Module):
         cells = self.norm(self.embed(cells * inside))
         return cells, self.class_head(cells), anchors
 
-    def lines(self, cells: Tensor, anchors: Tensor) -> Tensor:
-        return (self.line_head(cells) + anchors).sigmoid()
+    def lines(self, cells: Tensor, anchors: Tensor, shapes: Shapes) -> Tensor:
+        reach = self.line_head(cells)
+        if self.side:
+            reach = reach * _proposal_scale(self.side, *shapes[0], cells.device)
+        return (reach + anchors).sigmoid()
 
 # %% ../../nbs/models/08_decoder.ipynb #0f3a53fe
 @constant
@@ -152,7 +160,7 @@ class Decoder(nn.Module):
         count = min(config.num_queries, cells.shape[1])
         chosen = ranking.amax(-1).topk(count).indices
         x = take(cells, chosen)
-        proposals = self.proposer.lines(x, anchors[chosen]).detach()
+        proposals = self.proposer.lines(x, anchors[chosen], sheet.shapes).detach()
         if self.rank_embed is not None:
             x = self.rank_embed.weight[:count].expand_as(x)
         visible = None
@@ -167,7 +175,7 @@ class Decoder(nn.Module):
             )
         if not trace:
             return final, None
-        every = Guess(self.proposer.lines(cells, anchors), cell_logits)
+        every = Guess(self.proposer.lines(cells, anchors, sheet.shapes), cell_logits)
         return final, Trace(guesses, queries, sheet, every, Guess(*(take(values, chosen) for values in every)))
 
     def _refine(

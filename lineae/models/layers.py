@@ -57,7 +57,14 @@ class ConvUnit(nn.Module):
         self.act = act or nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.norm(self.conv(x)))
+        conv, norm = self.conv, self.norm
+        if self.training and isinstance(norm, nn.BatchNorm2d) and not norm.training:
+            # A frozen norm is applied to the weights, which are far smaller than the map.
+            assert norm.running_mean is not None and norm.running_var is not None
+            gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            weight, bias = conv.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
+            return self.act(F.conv2d(x, weight, bias, conv.stride, conv.padding, groups=conv.groups))
+        return self.act(norm(conv(x)))
 
     def fold(self) -> None:
         if isinstance(self.norm, nn.BatchNorm2d):

@@ -46,6 +46,7 @@ def explain(network: Network, rgb: Array) -> Explanation:
         for hook in hooks:
             hook.remove()
     order, guesses = output.logits[0].amax(1).argsort(descending=True), [output.trace.proposals, *output.trace.layers]
+    guesses[-1] = guesses[-1]._replace(logits=output.logits)  # after any pooling or re-ranking, as `predict` gives them
     lines = torch.stack([guess.lines[0] for guess in guesses], 1)
     scores = torch.stack([guess.logits[0, :, : output.logits.shape[2]].amax(1).sigmoid() for guess in guesses], 1)
     points, weights = (torch.cat(column).flatten(1, 2).movedim(2, 0) for column in zip(*looks))

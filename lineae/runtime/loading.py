@@ -201,8 +201,8 @@ def load(
 
     With no `model`, the bundled one. `variant` is for files that do not state theirs. Streams, tiles and evaluation run
     `batch_size` pictures at a time. `fuse=False` keeps a torch network as it was trained, in FP32. `changes` may be
-    `input_size` (one side, or height and width), `num_queries`, `quality_exponent`, `flow_steps`, `flow_solver` and
-    `flow_seed`.
+    `input_size` (one side, or height and width), `num_queries`, `pool_duplicates`, `quality_exponent`, `flow_steps`,
+    `flow_solver` and `flow_seed`.
     """
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)

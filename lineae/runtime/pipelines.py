@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..config import ModelConfig
 from ..errors import unknown
-from ..models.constants import constant
+from ..models.constants import constant, pixel_scale
 from ..models.decoder import take
 from ..models.network import Network, align_channels, fuse, has_wide_range, set_precision
 from ..options import require, updated
@@ -28,6 +28,7 @@ ADJUSTABLE = (
     "eval_spatial_size",
     "num_queries",
     "num_select",
+    "pool_duplicates",
     "dropout",
     "quality_exponent",
     "flow_steps",
@@ -92,11 +93,6 @@ def normalise(levels: Tensor, config: ModelConfig) -> Tensor:
     return torch.addcmul(shift, levels.float(), scale)
 
 
-@constant
-def _pixel_scale(height: int, width: int, device: torch.device) -> Tensor:
-    return torch.tensor([width, height, width, height], dtype=torch.float32, device=device)
-
-
 class PixelPipeline(nn.Module):
     """uint8 [B, H, W, 3] to the best `keep` lines in pixels, scores and classes. With `stretch`, H and W are free."""
 
@@ -113,7 +109,7 @@ class PixelPipeline(nn.Module):
             levels = F.interpolate(levels, config.eval_spatial_size, mode="bilinear")
             scale = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height) * 2])
         else:
-            scale = _pixel_scale(height, width, pictures.device)
+            scale = pixel_scale(height, width, pictures.device)
         output = self.network(normalise(levels, config))
         logits, classes = output.logits.max(-1)
         logits, order = logits.topk(min(self.keep or logits.shape[1], logits.shape[1]))

@@ -57,11 +57,18 @@ def cell_count(height: int, width: int) -> int:
     return height * width * 21 // 1024  # at strides 8, 16 and 32
 
 
-def batch_sizes(model: ModelConfig) -> list[tuple[int, int]]:
+def batch_sizes(config: TrainConfig, model: ModelConfig) -> list[tuple[int, int]]:
     """The heights and widths that a batch may have, each as often as it should be drawn."""
     (height, width), longer = model.eval_spatial_size, max(model.eval_spatial_size)
-    scales = [side / longer for side in range(32, 2 * longer, 32) if 0.75 <= side / longer <= 1.25 and side != longer]
-    sizes = [(32 * max(1, round(scale * height / 32)), 32 * max(1, round(scale * width / 32))) for scale in scales]
+
+    def sized(side: int) -> tuple[int, int]:
+        return 32 * max(1, round(side / longer * height / 32)), 32 * max(1, round(side / longer * width / 32))
+
+    if not config.augment or not (config.multi_scale or config.multi_scale_sides):
+        return [(height, width)]
+    if config.multi_scale_sides:
+        return list(map(sized, config.multi_scale_sides))
+    sizes = [sized(side) for side in range(32, 2 * longer, 32) if 0.75 <= side / longer <= 1.25 and side != longer]
     return [size for size in sizes if cell_count(*size) >= model.num_queries] + [(height, width)] * 4
 
 # %% ../../nbs/training/02_batches.ipynb #bd06f448
@@ -90,7 +97,7 @@ class Batches(Dataset[Batch]):
         self.starts = np.cumsum([0, *map(len, sources)])
         per_step = config.batch_size_train * config.gradient_accumulation_steps * ranks
         self.steps_per_epoch = math.ceil(self.starts[-1] / per_step)
-        self.sizes = batch_sizes(model) if config.multi_scale and config.augment else [model.eval_spatial_size]
+        self.sizes = batch_sizes(config, model)
 
     def __getitem__(self, number: int) -> Batch:
         config, size = self.config, self.config.batch_size_train

@@ -14,7 +14,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from ..config import ModelConfig
+from ..config import MAX_INPUT_SIDE, ModelConfig
 from ..errors import blaming, unknown
 from ..files import PathLike
 from ..models.dinov3 import VITS
@@ -34,6 +34,7 @@ class DataOptions:
     color_jitter: float = 0.4
     use_photometric_distort: bool = False
     multi_scale: bool = False  # each batch at 75-125% of the input size
+    multi_scale_sides: tuple[int, ...] = ()  # or at one of these longer sides; name one twice to draw it twice as often
     num_workers: int | None = None
 
 
@@ -68,6 +69,7 @@ class OptimiserOptions:
     use_ema: bool = False
     ema_decay: float = 0.9997
     freeze_norm: bool = False  # keep the statistics of the backbone's batch norms
+    freeze_neck_norm: bool = False  # and of the encoder's: for small batches of unlike pictures and sizes
     backbone_trainable_layers: int = 0  # the last so many blocks or stages; 0 is all, and -1 none
     progressive_unfreeze: bool = False
     initial_freeze_epochs: int = 5
@@ -86,7 +88,9 @@ class RunOptions:
     eval_interval: int = 1  # validate and save every so many epochs
     skip_eval: bool = False
     max_train_steps: int = 0  # stop early, as a probe; the run can be resumed
+    part_minutes: float = 0.0  # stop after so long; the same command then continues the run
     verify_optimizer_step: bool = False  # fail unless the weights move
+    save_half: bool = False  # write the weights files in FP16; the state that a run resumes from stays exact
     save_checkpoint_interval: int = 0  # also keep the weights of every so many epochs
     validation_render_count: int = 10
     validation_render_keep_best: int = 10
@@ -143,6 +147,10 @@ class TrainConfig(DataOptions, StartOptions, OptimiserOptions, RunOptions, Disti
                     f"{name} must be above 0",
                 )
                 require(value <= 1 or name not in shares, f"{name} is at most 1")
+        require(
+            all(0 < side <= MAX_INPUT_SIDE and side % 32 == 0 for side in self.multi_scale_sides),
+            f"multi_scale_sides are multiples of 32 up to {MAX_INPUT_SIDE}, not {self.multi_scale_sides}",
+        )
         require(min(self.distill_temperature_start, self.distill_temperature_end) > 0, "a temperature must be above 0")
         require(self.distill_teacher_checkpoint or not self.distill_weight, "give a distill_teacher_checkpoint")
         require(

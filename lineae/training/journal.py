@@ -9,6 +9,7 @@ __all__ = ['selected_dataset', 'say', 'Journal']
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 from tqdm.auto import tqdm
@@ -47,10 +48,10 @@ class Journal:
         self.rows = [row for row in run.log if row["step"] <= step and not row["partial"]]
         self.events, self.plotted = SummaryWriter(str(run.folder), purge_step=step + 1 if step else None), 0.0
 
-    @property
-    def notes(self) -> Row:
-        """What a weights file says of its run, so that a study can group it with its repeats."""
-        return {"run": self.run.folder.resolve().name, "seed": self.config.seed, "recipe": self.config.recipe}
+    def save(self, network: Network, path: Path, **notes: int) -> None:
+        """Write weights that name their run, so that a study can group them with their repeats."""
+        origin = {"run": self.run.folder.resolve().name, "seed": self.config.seed, "recipe": self.config.recipe}
+        save_weights(network, path, self.config.save_half, origin | notes)
 
     def score(self, row: Row) -> float:
         """Higher is better. With no validation, the latest is best."""
@@ -67,10 +68,10 @@ class Journal:
         """Record a validation. One in the middle of an epoch, after a probe, never displaces a finished epoch."""
         is_best = not self.rows or (not row["partial"] and self.score(row) > max(map(self.score, self.rows)))
         if is_best:
-            save_weights(network, self.run.best, notes=self.notes | {"epoch": row["epoch"], "step": row["step"]})
+            self.save(network, self.run.best, epoch=row["epoch"], step=row["step"])
             row |= self._render(row["epoch"], detector) if detector and self.config.validation_render_count else {}
         if (interval := self.config.save_checkpoint_interval) and (row["epoch"] + 1) % interval == 0:
-            save_weights(network, self.run.folder / f"epoch_{row['epoch']:04}.safetensors")
+            self.save(network, self.run.folder / f"epoch_{row['epoch']:04}.safetensors")
         self.rows.append(row | {"best": is_best})
         self.run.write_log(self.rows)
         for number, (name, scores) in enumerate(row["validation"].items()):

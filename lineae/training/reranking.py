@@ -73,7 +73,7 @@ def choose_exponent(run: Run, setup: Setup, ranks: Ranks) -> Row:
 
     tried = {exponent: scores(exponent, choosing)[metric] for exponent in EXPONENTS}
     best = max(tried, key=tried.__getitem__)
-    save_weights(reconfigure(network, quality_exponent=best), run.best, notes=read_notes(run.best))
+    save_weights(reconfigure(network, quality_exponent=best), run.best, setup.config.save_half, read_notes(run.best))
     plain, reranked = scores(0, unseen), scores(best, unseen)
     say(f"k = {best}: on {len(unseen)} other pictures {metric} goes from {plain[metric]:.2f} to {reranked[metric]:.2f}")
     return {"quality": {"exponent": best, "tried": tried, "pictures": len(unseen), "p": plain, "p_q": reranked}}

@@ -41,7 +41,7 @@ def trainable_depth(config: TrainConfig, epoch: int, depth: int) -> int:
 
 
 def unfreeze(network: Network, config: TrainConfig, epoch: int) -> None:
-    """Set which parts of the backbone's core train. A frozen part keeps its batch norms' statistics too."""
+    """Set which parts of the backbone's core train, and which batch norms keep their statistics: a frozen part's do."""
     core = network.backbone.core
     blocks = core.blocks if isinstance(core, ViT) else core.stages
     count = trainable_depth(config, epoch, len(blocks))
@@ -54,3 +54,6 @@ def unfreeze(network: Network, config: TrainConfig, epoch: int) -> None:
     for module in core.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.train(module.weight.requires_grad and not config.freeze_norm)
+    for module in network.encoder.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.train(not config.freeze_neck_norm)

@@ -117,6 +117,7 @@ def new_setup(options: Mapping[str, Any], changes: Mapping[str, Any], ranks: Ran
 _FREE = ("data", "val_data", "output_dir", "device", "num_workers", "cuda_graphs", "use_checkpoint", "batch_size_val")
 _FREE_PREFIXES = (
     "max_train",
+    "part_",
     "verify_",
     "save_",
     "validation_render",
@@ -149,7 +150,7 @@ def resumed_setup(run: Run, options: Mapping[str, Any], changes: Mapping[str, An
     require(
         manifest["ranks"] == ranks.count, f"the run had {manifest['ranks']} processes, not {ranks.count}; use as many"
     )
-    config = updated(replace(stored, max_train_steps=0), options)
+    config = updated(replace(stored, max_train_steps=0, part_minutes=0.0), options)
     require(manifest["teacher_sha256"] == _teacher_hash(config), "the teacher's file has changed since the run began")
     corpus = gather(config, validate=not config.skip_eval)
     before, now = ([(row["role"], row["sha256"]) for row in rows] for rows in (manifest["data"], corpus.record))

@@ -46,6 +46,8 @@ def _fresh_head(base: ModelConfig, config: TrainConfig, changes: Mapping[str, An
     spare = not fast and len(names) == 1
     head = {"content_queries": fast, "length_scaled_refinement": fast, "spare_logit": spare, "class_names": names}
     head |= {"rank_by_spare_logit": base.rank_by_spare_logit and spare, "quality_head": False, "quality_exponent": 0}
+    side = max(updated(base, changes).eval_spatial_size)
+    head |= {"proposal_side": side if fast else 0, "pool_duplicates": False}
     flow = {"dec_layers": 6, "num_queries": 500} if changes.get("head") == "flow" else {}
     return Network(updated(base, head | flow | dict(changes)))
 
@@ -57,8 +59,10 @@ def _fine_tuned(network: Network, config: TrainConfig, changes: Mapping[str, Any
         fresh.load_state_dict({name: t for name, t in tensors.items() if not name.startswith("decoder.")}, strict=False)
         return fresh
     wanted = updated(known, {**changes, "variant": (config.variant or known.variant).lower()})
+    shorter = known.head == "query" and wanted.dec_layers < known.dec_layers
+    free = [*ADJUSTABLE, "geometry", "quality_looks", "proposal_side"] + ["dec_layers"] * shorter
     for name, value in vars(known).items():
-        is_free = name in (*ADJUSTABLE, "geometry", "quality_looks") or getattr(wanted, name) == value
+        is_free = name in free or getattr(wanted, name) == value
         require(is_free, f"has {name}={value!r}, and fine-tuning keeps that; name a variant alone for a new network")
     tensors = reconfigure(network, num_queries=wanted.num_queries).state_dict()
     tensors = {name: tensor for name, tensor in tensors.items() if ".quality." not in name}  # it judged the old weights

@@ -69,11 +69,12 @@ class Stepper:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The context for all of a run's work on the device. Graphs cannot be recorded on the default stream."""
+        config = self.objective.config
         if self.stream:
             torch.cuda.synchronize()
         with (
             torch.cuda.stream(self.stream),
-            tuned_convolutions(search=not self.objective.config.multi_scale),
+            tuned_convolutions(search=not (config.multi_scale or config.multi_scale_sides)),
             torch.enable_grad(),
         ):
             yield

@@ -38,7 +38,6 @@ from .schedules import warmup_steps
 from .setup import Setup, new_setup, resumed_setup, stored_configs
 from .stepper import Stepper
 from .validation import validate
-from ..weights.store import save_weights
 
 # %% ../../nbs/training/20_trainer.ipynb #386947ce
 @contextmanager
@@ -149,7 +148,8 @@ class Trainer:
         self.config, self.ranks, self.began = setup.config, learner.ranks, time.monotonic()
         self.interval = learner.batches.steps_per_epoch * setup.config.eval_interval
 
-    def fit(self) -> None:
+    def fit(self, deadline: float = math.inf) -> None:
+        """No step follows one that ends after the `deadline`, a time on the monotonic clock."""
         learner, config = self.learner, self.config
         end = min(learner.total, config.max_train_steps or learner.total)
         if learner.step and self.is_due():  # saved, and perhaps stopped before it was validated
@@ -171,7 +171,9 @@ class Trainer:
                     bar.set_postfix(loss=f"{named['total']:.3f}", refresh=False)
                     if self.journal:
                         self.journal.step(learner.step, named, learner.stepper.optimiser.rates)
-                stopping = self.ranks.average(torch.tensor(float(stop.is_set()))) > 0
+                wishes = torch.tensor([stop.is_set(), time.monotonic() > deadline]).float()
+                stopping, late = (self.ranks.average(wishes) > 0).tolist()
+                end = learner.step if late else end
                 if stopping or self.is_due() or learner.step == end:
                     self.save()
                 if stopping:
@@ -208,7 +210,7 @@ class Trainer:
         self.began = time.monotonic()
 
 # %% ../../nbs/training/20_trainer.ipynb #061b76be
-def _conduct(setup: Setup, run: Run, ranks: Ranks, fresh: bool) -> None:
+def _conduct(setup: Setup, run: Run, ranks: Ranks, fresh: bool, began: float) -> None:
     learner, journal = Learner(setup, ranks), None
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(occupied(run, fresh)))
@@ -232,16 +234,18 @@ def _conduct(setup: Setup, run: Run, ranks: Ranks, fresh: bool) -> None:
         if fresh:
             trainer.save()
         with learner.stepper.running():
-            trainer.fit()
+            trainer.fit(began + 60 * (setup.config.part_minutes or math.inf))
             if before:
                 moved = sum(not torch.equal(old, new) for old, new in zip(before, learner.objective.parameters()))
                 require(moved, "the optimiser step changed no weight")
                 say(f"the optimiser changed {moved} of {len(before)} tensors")
             if journal:
-                save_weights(learner.network, run.last, notes=journal.notes)
+                journal.save(learner.network, run.last)
                 journal.plot()
                 if learner.step == learner.total:
                     journal.complete(choose_exponent(run, setup, ranks) if setup.config.stage == "quality" else {})
+                elif setup.config.part_minutes:
+                    say(f"{learner.step} of {learner.total} steps are done; run the same command for the next part")
 
 # %% ../../nbs/training/20_trainer.ipynb #6bab7437
 def train(config: PathLike | None = None, *, resume: bool | PathLike = False, **options: Any) -> Run:
@@ -249,6 +253,7 @@ def train(config: PathLike | None = None, *, resume: bool | PathLike = False, **
 
     `resume` is a run's folder, or True for `output_dir`. It needs no other option.
     """
+    began = time.monotonic()
     options, changes = (
         first | second
         for first, second in zip(sort_options(read_toml(config) if config else {}), sort_options(options))
@@ -256,6 +261,9 @@ def train(config: PathLike | None = None, *, resume: bool | PathLike = False, **
     given = updated(TrainConfig(), options)
     folder = given.output_dir if isinstance(resume, bool) else resume
     require(folder or not resume, "name the folder of the run to resume")
+    require(folder or not given.part_minutes, "a run in parts needs an output folder, so that the next part finds it")
+    if given.part_minutes and not resume:
+        resume = Run(folder or "").state_file.exists()
     if resume:
         run = Run(Path(folder).parent if Path(folder or "").is_file() else folder)  # type: ignore[arg-type]
         run.read_manifest()
@@ -267,5 +275,6 @@ def train(config: PathLike | None = None, *, resume: bool | PathLike = False, **
             run = Run(folder or ranks.on_first(new_folder))
             ranks.on_first(lambda: refuse_used(run.folder))
             setup = new_setup(options, changes, ranks)
-        _conduct(replace(setup, config=replace(setup.config, output_dir=str(run.folder))), run, ranks, fresh=not resume)
+        setup = replace(setup, config=replace(setup.config, output_dir=str(run.folder)))
+        _conduct(setup, run, ranks, fresh=not resume, began=began)
     return run
