@@ -189,7 +189,7 @@ def _yolo(found: _Collector) -> bool:
 def _glance(file: Path) -> Any:
     if file.suffix.lower() == ".xml":
         return ElementTree.parse(file).getroot()
-    return read_json(file, object_hook=lambda entry: None if "image_id" in entry and "filename" not in entry else entry)
+    return read_json(file, object_hook=lambda e: None if "image_id" in e and ("line" in e or "bbox" in e) else e)
 
 
 def _coco(files: Mapping[Path, str], pictures: Path | None, accept_endpoints: bool) -> Foreign:
