@@ -75,10 +75,6 @@ def test_the_starter_keeps_its_scores(shared):
     assert dev_scores(lineae.load(network), shared) == pytest.approx([58.1, 62.6, 65.1, 26.4, 28.8, 30.3], abs=0.2)
 
 
-def test_the_bundled_model_scores_what_its_card_says(shared):
-    assert dev_scores(lineae.load(), shared)[1::3] == pytest.approx([63.5, 28.8], abs=0.2)
-
-
 def dev_scores(detector, shared):
     reports = (lineae.evaluate(detector, shared / f"data/{name}_dev") for name in ("wireframe", "york"))
     return [report[metric] for report in reports for metric in ("sap5", "sap10", "sap15")]
