@@ -98,7 +98,7 @@ class Runner:
 def warn_of(error: LineaeError) -> None:
     warnings.warn(f"skipped {error}", stacklevel=2)
 
-
+# %% ../../nbs/runtime/10_detector.ipynb #c1ca5445
 @dataclass(eq=False)
 class Detector:
     """Finds line segments."""
