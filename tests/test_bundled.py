@@ -72,7 +72,7 @@ def test_it_is_small(detector):
 def test_scores_at_each_size(side, shared):
     detector = lineae.load(input_size=side, device="cpu")
     scores = [lineae.evaluate(detector, shared / f"data/{name}_dev")["sap10"] for name in ("wireframe", "york")]
-    assert scores == pytest.approx(SCORES[side], abs=0.3)
+    assert scores == pytest.approx(SCORES[side], abs=0.2)
 
 
 def test_scores_on_turned_photographs(detector, shared):

@@ -49,7 +49,7 @@ def open_gallery(source: PathLike | None = None, part: Part | None = None, prefe
     split = Synthetic("scenes", count=24).validation() if source is None else None
     if source is not None and _has_labels(Path(source)):
         with suppress(Unlabelled):  # a folder of pictures may hold other JSON files
-            split = read_split(source, part) if part else read_split(source, prefer, *PARTS)
+            split = read_split(source, *([part] if part else dict.fromkeys([prefer, *PARTS])))
             require(split, f"{source}: has no {part or 'labelled'} pictures")
     if split:
         return Gallery(split.paths, split)

@@ -158,10 +158,8 @@ class Trainer:
             ):
                 self.validate()
             learner.sums, learner.summed = 0 * learner.sums, 0
-        hidden = (
-            True if not self.journal else False if "ipykernel" in sys.modules else None
-        )  # None: unless in a terminal
-        bar = tqdm(desc="training", initial=learner.step, total=end, unit="step", disable=hidden)
+        hidden = False if "ipykernel" in sys.modules else None  # None: unless in a terminal
+        bar = tqdm(desc="training", initial=learner.step, total=end, unit="step", disable=not self.journal or hidden)
         with stop_requests() as stop, bar, closing(learner.feed(end)) as batches:
             while learner.step < end:
                 values = learner.take_step(batches)
