@@ -35,7 +35,7 @@ def write_notebook(path: Path) -> None:
     if path.exists():  # keeps the cells' ids
         notebook = combine_inputs_with_outputs(notebook, nbformat.read(path, 4))
     notebook.metadata = nbformat.from_dict(KERNEL)
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     nbformat.write(notebook, path)
 
 

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 import lineae
 from lineae.data.augment import warp
 from lineae.data.dataset import evaluation_split
-from lineae.geometry import nearest
-from lineae.metrics import Scoreboard, match
+from lineae.evaluation.metrics import Scoreboard, match
+from lineae.geometry.segments import nearest
 from lineae.weights.downloads import BUNDLED
 
 RECIPE = Path(__file__).parent.parent / "recipes/bundled.toml"
@@ -23,17 +23,17 @@ def detector():
     return lineae.load(device="cpu")
 
 
-def sap10(detector, pictures):
-    """Of pairs of a picture and its true lines in pixels."""
+def sap10(detector, images):
+    """Of pairs of an image and its true lines in pixels."""
     matches = []
-    for rgb, truth in pictures:
+    for rgb, truth in images:
         found, scale = detector.predict(rgb, threshold=0), np.array(rgb.shape[1::-1] * 2)
         matches.append(match(found.xyxy / scale, found.scores, truth / scale))
     return Scoreboard(matches).sap()
 
 
 def turned(rgb, labels, degrees):
-    """The largest middle square that stays inside the picture at every angle."""
+    """The largest middle square that stays inside the image at every angle."""
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     linear = np.array([[cos, -sin], [sin, cos]]) / np.sqrt(2)
     rgb, labels = warp(rgb, labels, np.block([[linear, 0.5 - linear.sum(1, keepdims=True) / 2], [0, 0, 1]]), 512, 512)

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 import lineae
-from lineae.data.coco import annotation_file, picture_folder, write_coco
+from lineae.data.formats.coco import annotation_file, image_folder, write_coco
 from lineae.data.split import Labels, Record, Split
-from lineae.geometry import nearest
-from lineae.images import read_image, write_image
-from lineae.sources import VideoWriter, read_frames
+from lineae.geometry.segments import nearest
+from lineae.io.images import read_image, write_image
+from lineae.io.sources import VideoWriter, read_frames
 
 
 def records(path):
@@ -37,7 +37,7 @@ def test_a_folder_of_awkward_files(command, tmp_path):
     photo.rotate(90, expand=True).save(folder / "phone.PNG", exif=sideways)
     photo.convert("CMYK").save(folder / "print é.tif")
     (folder / "half.jpg").write_bytes(lineae.SAMPLE.read_bytes()[:90_000])
-    (folder / "notes.txt").write_text("not a picture")
+    (folder / "notes.txt").write_text("not an image")
 
     done = command("predict", folder, "--json", "out.jsonl", "--output", "drawn", code=1)
     assert "half.jpg" in done.stderr and len(list((tmp_path / "drawn").iterdir())) == 3
@@ -78,7 +78,7 @@ def test_eval_writes_its_report_plot_and_renders(command, tmp_path):
     rgb[60:240, 80:320], sides = 60, [*sides, [80, 60, 80, 240], [320, 60, 320, 240]]
     assert nearest(np.array(sides), lineae.load().predict(rgb).xyxy)[1].max() < 30
     root = tmp_path / "box"
-    write_image(path := picture_folder(root, "val") / "box.png", rgb)
+    write_image(path := image_folder(root, "val") / "box.png", rgb)
     write_coco(Split.of([Record(path, (400, 300), Labels.of(sides))], root), annotation_file(root, "val"), path.parent)
 
     done = command("eval", "--dataset", "mine=box", "--json", "r.json", "--plot", "pr.png", "--render-count", 5)

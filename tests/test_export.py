@@ -14,10 +14,12 @@ import pytest
 import torch
 
 import lineae
-from lineae.config import VARIANTS
+from lineae.core.variants import VARIANTS
+from lineae.deployment import exporting
+from lineae.evaluation.scoring import agreement, sample_images
 from lineae.models.network import Network
-from lineae.runtime import exporting, loading, tensorrt_backend
-from lineae.runtime.scoring import agreement, sample_pictures
+from lineae.runtime import loading
+from lineae.runtime.backends import tensorrt_backend
 from lineae.weights.store import read_network, save_weights
 
 SIZE = (256, 320)
@@ -30,8 +32,8 @@ def exported(tmp_path_factory):
 
 
 def agrees_with_torch(detector):
-    expected = lineae.load(backend="torch", device="cpu", input_size=SIZE).detect(sample_pictures())
-    return agreement(expected, detector.detect(sample_pictures())) > 0.97
+    expected = lineae.load(backend="torch", device="cpu", input_size=SIZE).detect(sample_images())
+    return agreement(expected, detector.detect(sample_images())) > 0.97
 
 
 @pytest.mark.parametrize("backend", ["auto", "onnxruntime"])

@@ -16,8 +16,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import lineae
+from lineae.core.files import read_json
 from lineae.data.dataset import read_split
-from lineae.files import read_json
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -85,7 +85,7 @@ def still(output, name):
 
 
 def drag(page, canvas, start, end):
-    """Between two points in the sample picture's pixels."""
+    """Between two points in the sample image's pixels."""
     frame = canvas.bounding_box()
     (x1, y1), (x2, y2) = np.array([start, end]) * frame["width"] / 640 + [frame["x"], frame["y"]]
     page.mouse.move(x1, y1)
@@ -117,7 +117,7 @@ def test_annotating_with_mouse_and_keys(lab):
     page, output = run(code)  # a new kernel
     expect(output).to_contain_text(f"2 of {proposed + 2} lines confirmed")
     output.get_by_role("button", name="save").click()
-    expect(output).to_contain_text("saved 1 pictures")
+    expect(output).to_contain_text("saved 1 images")
     split = read_split(folder / "mine", "train")
     ours = split.labels.where(split.labels.scores == 1)
     assert np.allclose(ours.lines, [[400, 100, 620, 205], [350, 205, 620, 205]], atol=1.5)
@@ -128,7 +128,7 @@ def test_annotating_with_mouse_and_keys(lab):
 
 def test_a_slider_redraws_the_explorer(lab):
     page, output = lab[0]("from lineae.widgets import explore\nexplore()")
-    canvas, queries = output.locator(".lineae-canvas").last, lineae.load().config.num_queries
+    canvas, queries = output.locator(".lineae-canvas").last, lineae.load().config.inference.num_queries
     output.get_by_role("button", name="▶").click()
     expect(output).to_contain_text("000001.jpg")
     still(output, "explorer")

@@ -26,7 +26,8 @@ def test_every_module_has_its_notebook():
 
 
 def test_a_layer_imports_only_those_before_it():
-    layers = ["", "models", "weights", "data", "runtime", "flow", "training", "study", "widgets", "cli"]
+    layers = ["core", "io", "geometry", "models", "weights", "data", "runtime", "evaluation", "deployment", "training"]
+    layers += ["flow", "study", "widgets", "cli"]
     for module in (ROOT / "lineae").glob("*/*.py"):
         imported = set(re.findall(r"from (?:\.\.|lineae\.)(\w+)", module.read_text("utf-8"))) & set(layers)
         assert all(layers.index(layer) <= layers.index(module.parent.name) for layer in imported), module

@@ -1,7 +1,6 @@
 """Against the outputs and scores of the reference code."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,18 +9,20 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import lineae
-from lineae.config import VARIANTS
+from lineae.core.variants import VARIANTS
 from lineae.data.dataset import read_split
-from lineae.data.foreign import read_foreign
-from lineae.geometry import nearest
-from lineae.images import write_image
-from lineae.metrics import Scoreboard, match
-from lineae.models.decoder import Guess, take
+from lineae.data.formats.foreign import read_foreign
+from lineae.evaluation.metrics import Scoreboard, match
+from lineae.geometry.segments import nearest
+from lineae.io.images import write_image
+from lineae.models.decoder import Predictions, take
 from lineae.models.network import assemble, fuse
-from lineae.training.config import TrainConfig, resolve
+from lineae.training.batches import Batch, TeacherTargets
 from lineae.training.distillation import anchor_costs, distill_schedule, pair_losses
-from lineae.training.losses import Truth, matched_losses, published_costs
+from lineae.training.losses import Targets, matched_losses, published_costs
 from lineae.training.matching import hungarian
+from lineae.training.options import DistillOptions
+from lineae.training.recipes import resolve
 from lineae.weights.published import convert_tensors
 
 HUGE = ("2xl", "3xl")
@@ -38,7 +39,7 @@ def test_network_matches_the_reference(variant, formula, tmp_path):
     detector = lineae.load(path, backend="torch", device="cpu", fuse=False)
     path.unlink()
     assert detector.config == VARIANTS[variant]
-    images = formula.image(detector.config.eval_spatial_size[0])
+    images = formula.image(detector.config.inference.input_size[0])
     scores = [parity(formula, prepare(detector.network), images, variant) for prepare in (lambda n: n, fuse)]
     print(variant, "unfused and fused:", scores)
     assert min(scores) >= 0.99
@@ -53,8 +54,8 @@ def test_non_square_input(fused, formula, tmp_path):
 
 def test_sap_matches_the_reference(shared):
     case = json.loads((shared / "parity/expected/losses.json").read_text())
-    pictures = zip(np.array(case["student"]["lines"]), np.array(case["student"]["logits"]), case["truth"])
-    board = Scoreboard([match(lines, logits[:, 0], np.reshape(truth, (-1, 4))) for lines, logits, truth in pictures])
+    images = zip(np.array(case["student"]["lines"]), np.array(case["student"]["logits"]), case["truth"])
+    board = Scoreboard([match(lines, logits[:, 0], np.reshape(truth, (-1, 4))) for lines, logits, truth in images])
     expected = {name: value for name, value in case["expected"].items() if "sap" in name}
     assert {name: board.summary(20)[name] for name in expected} == pytest.approx(expected, abs=1e-3)
 
@@ -70,7 +71,7 @@ def test_trained_checkpoint_keeps_its_scores(backend, shared):
 
 def test_the_starter_keeps_its_scores(shared):
     options = {"content_queries": True, "length_scaled_refinement": True, "num_queries": 900}
-    config = replace(VARIANTS["n"], eval_spatial_size=(512, 512), **options)
+    config = VARIANTS["n"].updated(input_size=512, **options)
     network = assemble(config, convert_tensors(load_file(shared / "weights/n_starter.safetensors"), config))
     assert dev_scores(lineae.load(network), shared) == pytest.approx([58.1, 62.6, 65.1, 26.4, 28.8, 30.3], abs=0.2)
 
@@ -83,26 +84,21 @@ def dev_scores(detector, shared):
 def test_losses_match_the_reference(shared):
     case = json.loads((shared / "parity/expected/losses.json").read_text())
     student, teacher = (
-        Guess(*(torch.tensor(case[who][name]) for name in Guess._fields)) for who in ("student", "teacher")
+        Predictions(*(torch.tensor(case[who][name]) for name in Predictions._fields)) for who in ("student", "teacher")
     )
     lines = pad_sequence([torch.tensor(lines).reshape(-1, 4) for lines in case["truth"]], batch_first=True)
     counts = torch.tensor([len(lines) for lines in case["truth"]])
-    truth = Truth(
+    truth = Targets(
         lines, torch.zeros(lines.shape[:2], dtype=int), (torch.arange(lines.shape[1]) < counts[:, None]).float()
     )
     matched = hungarian(published_costs(student, truth), counts)
     class_loss, line_loss = (loss.sum() / counts.sum() for loss in matched_losses(student, truth, matched))
 
-    config, (logits, order) = TrainConfig(), teacher.logits[..., 0].sort(descending=True)
-    weight, temperature = map(torch.tensor, distill_schedule(config, step=3125, total=45_000))
-    batch = truth._asdict() | {
-        "counts": counts,
-        "total_weight": counts.sum(),
-        "distill_weight": weight,
-        "temperature": temperature,
-    }
-    batch |= {"teacher_lines": take(teacher.lines, order), "teacher_logits": logits, "teacher_classes": 0 * order}
-    taught = pair_losses(student, matched, batch | {"anchors": hungarian(anchor_costs(batch, config), counts)}, config)
+    options, (logits, order) = DistillOptions(), teacher.logits[..., 0].sort(descending=True)
+    schedule = torch.tensor([*distill_schedule(options, step=3125, total=45_000), 0])
+    found = TeacherTargets(take(teacher.lines, order), logits, 0 * order, [], schedule=schedule)
+    found = found._replace(anchors=hungarian(anchor_costs(found, truth, options), counts))
+    taught = pair_losses(student, matched, Batch(None, truth, counts.sum(), teacher=found), options)
 
     ours = {name.replace("Distillation/", "kd_"): value for name, value in taught.items()}
     ours |= {"loss_logits": 2 * class_loss, "loss_line": 5 * line_loss}
@@ -113,7 +109,7 @@ def test_losses_match_the_reference(shared):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_published_recipe_has_the_published_settings(variant, shared):
     published = json.loads((shared / "parity/configs.json").read_text())[variant]
-    ours = vars(resolve({"recipe": "published"}, VARIANTS[variant], "backbone"))
+    ours = resolve({"recipe": "published"}, VARIANTS[variant], "backbone").flat()
     unused = {"initial_freeze_epochs", "unfreeze_interval"} if not ours["progressive_unfreeze"] else set()
     for name in (ours.keys() & published.keys()) - unused - {"variant", "freeze_norm"}:
         assert published[name] is None or np.allclose(ours[name], published[name], atol=0), name
@@ -130,10 +126,10 @@ def test_real_label_files(shared, command, tmp_path):
     task = read_foreign(files / "cvat/for_images_export_task_train.xml", tmp_path / "frames")
     assert task.splits["train"].labels.lines.tolist() == [[1, 2, 3, 4], [3, 4, 5, 6], [5, 6, 7, 8]]
     project = read_foreign(files / "cvat/for_images_export_project_annotations.xml", tmp_path / "frames")
-    assert set(project.splits) == {"train", "val"} and project.left_out["test picture"] == 2
+    assert set(project.splits) == {"train", "val"} and project.left_out["test image"] == 2
 
     for entry in json.loads((files / "hawp/wireframe_test.json").read_text()):
         write_image(tmp_path / "frames" / entry["filename"], np.zeros((9, 9, 3), np.uint8))
     hawp = read_foreign(files / "hawp", tmp_path / "frames").splits["val"]
-    same_picture = read_split(shared / "data/wireframe_dev", "val")[0]
-    assert nearest(same_picture.labels.lines, hawp[0].labels.lines)[1].max() < 0.01
+    same_image = read_split(shared / "data/wireframe_dev", "val")[0]
+    assert nearest(same_image.labels.lines, hawp[0].labels.lines)[1].max() < 0.01

@@ -10,7 +10,7 @@ def test_a_tiny_plan_from_start_to_finish(command, tmp_path):
     study = ["--data", "scenes", "--output-root", "study", "--teacher", "default", "--baseline", "a", "--students", "a"]
     study += ["--seeds", 42, "--iterations", 3, "--device", "cpu", "--options", "epochs=2", "batch_size=2"]
     study += ["input_size=256", "lr=1e-5"]
-    # A variant starts from random weights here, and a checkpoint ignores the option.
+    # A variant starts from random weights here, and the plan keeps the option from a checkpoint.
     study += ["pretrained=False"]
 
     script = command("study", "plan", *study).stdout.splitlines()

@@ -16,14 +16,14 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lineae
-from lineae.config import VARIANTS
-from lineae.data.coco import annotation_file, picture_folder, write_coco
+from lineae.core.variants import VARIANTS
 from lineae.data.dataset import read_split
+from lineae.data.formats.coco import annotation_file, image_folder, write_coco
 from lineae.data.split import Labels, Record, Split
 from lineae.data.synthetic import synthesise
-from lineae.images import cv2, write_image
+from lineae.io.images import cv2, write_image
 from lineae.training.batches import Batches
-from lineae.training.config import TrainConfig
+from lineae.training.options import TrainConfig
 from lineae.training.run_folder import Run
 from lineae.weights.store import read_network
 
@@ -37,13 +37,13 @@ def screws(tmp_path_factory):
 
 
 def drawn(root, counts, part="train", seed=0):
-    """Pictures of so many bars each, light ones of class 0 and dark ones of class 1."""
+    """Images of so many bars each, light ones of class 0 and dark ones of class 1."""
     rng, records = np.random.default_rng(seed), []
     for number, count in enumerate(counts):
         rgb, lines = rng.integers(120, 136, (128, 128, 3), np.uint8), rng.integers(12, 116, (count, 4))
         for kind, (x1, y1, x2, y2) in enumerate(lines.tolist()):
             cv2.line(rgb, (x1, y1), (x2, y2), (255 * (1 - kind % 2),) * 3, 2, cv2.LINE_AA)
-        write_image(path := picture_folder(root, part) / f"{number}.png", rgb)
+        write_image(path := image_folder(root, part) / f"{number}.png", rgb)
         records.append(Record(path, (128, 128), Labels.of(lines + 0.5, np.arange(count) % 2)))
     write_coco(Split.of(records, root, ("light", "dark")), annotation_file(root, part), path.parent)
     return root
@@ -148,10 +148,10 @@ def test_a_kill_while_saving_and_a_full_disk_lose_no_epoch(screws, tmp_path):
     assert [row["step"] for row in run.log] == [3, 6, 9] and not list(run.folder.glob(".draft*"))
 
 
-def test_two_ranks_one_of_them_with_empty_pictures(tmp_path):
+def test_two_ranks_one_of_them_with_empty_images(tmp_path):
     def lines_of_second_rank(counts):
         split = read_split(drawn(tmp_path / "bars", counts), "train")
-        return Batches([split], TrainConfig(batch_size_train=2), VARIANTS["a"], rank=1, ranks=2)[0]["counts"].sum()
+        return Batches([split], TrainConfig().updated(batch_size=2), VARIANTS["a"], rank=1, ranks=2)[0].total_weight
 
     next(counts for counts in np.eye(4, dtype=int) * 3 if lines_of_second_rank(counts) == 0)
     data = drawn(tmp_path / "bars", [2, 2, 2], "val", seed=1)
@@ -176,12 +176,12 @@ def test_bad_data_stops_before_anything_is_written(screws, tmp_path):
     options = TINY | {"data": data, "output_dir": tmp_path / "run"}
     with pytest.raises(lineae.LineaeError, match="queries"):
         lineae.train(**options, num_queries=2)
-    with pytest.raises(lineae.LineaeError, match="no training picture has any lines"):
+    with pytest.raises(lineae.LineaeError, match="no training image has any lines"):
         lineae.train(**options | {"data": drawn(tmp_path / "empty", [0, 0])})
     with pytest.raises(lineae.LineaeError, match="did you mean 'epochs'"):
         lineae.train(**options, epocs=2)
-    picture = data / "val2017/000001.jpg"
-    picture.write_bytes(picture.read_bytes()[:1000])
+    image = data / "val2017/000001.jpg"
+    image.write_bytes(image.read_bytes()[:1000])
     with pytest.raises(lineae.LineaeError, match=r"000001\.jpg"):
         lineae.train(**options)
     assert not (tmp_path / "run").exists()
@@ -206,6 +206,6 @@ def test_the_flow_head_through_its_stages(kind, metric, tmp_path):
     assert all(torch.equal(parent[name], child[name]) for name in parent) and len(child) > len(parent)
     assert set(json.loads(ranked.completion_file.read_text())["quality"]["p"]) >= {metric}
     detector = lineae.load(ranked, backend="torch", device="cpu", flow_steps=2, quality_exponent=1.0)
-    assert detector.config.dec_layers == 3 and metric in lineae.evaluate(detector, data)
+    assert detector.config.decoder.dec_layers == 3 and metric in lineae.evaluate(detector, data)
     assert lineae.export(detector, tmp_path / "flow.onnx", preprocess=kind == "boxes")["agreement"] > 0.9
     assert len(lineae.load(tmp_path / "flow.onnx").predict(lineae.SAMPLE, threshold=0)) == 40

@@ -1,4 +1,4 @@
-// A picture with lines on it. Python owns the lines; this draws them, zooms, and reports edits.
+// An image with lines on it. Python owns the lines; this draws them, zooms, and reports edits.
 const ROW = 6; // x1, y1, x2, y2, colour, style
 const [SOLID, DASHED, DOT, FAINT] = [0, 1, 2, 3]; // a dot's x2 is its radius
 const REACH = 9; // screen pixels within which an end is grabbed or snapped to
@@ -24,7 +24,7 @@ function render({ model, el }) {
 
   const row = (index) => rows.subarray(index * ROW, (index + 1) * ROW);
   const indices = () => [...Array(rows.length / ROW).keys()];
-  const screenPixel = () => canvas.width / (canvas.clientWidth || canvas.width) / view.scale; // in picture pixels
+  const screenPixel = () => canvas.width / (canvas.clientWidth || canvas.width) / view.scale; // in image pixels
 
   function fit() {
     const [width, height] = model.get("size");
@@ -59,7 +59,7 @@ function render({ model, el }) {
     context.setTransform(view.scale, 0, 0, view.scale, -view.left * view.scale, -view.top * view.scale);
     context.globalAlpha = 1;
     context.clearRect(0, 0, ...model.get("size"));
-    if (bitmaps.picture) context.drawImage(bitmaps.picture, 0, 0, ...model.get("size"));
+    if (bitmaps.image) context.drawImage(bitmaps.image, 0, 0, ...model.get("size"));
     if (bitmaps.detail) context.drawImage(bitmaps.detail, ...model.get("detail_box"));
     for (const index of indices()) stroke(row(index), index === model.get("selected"));
     if (drag?.kind === "draw") stroke([...drag.start, ...drag.point, 0, SOLID], true);
@@ -108,7 +108,7 @@ function render({ model, el }) {
   }
 
   canvas.addEventListener("wheel", (event) => {
-    if (document.activeElement !== canvas && !event.ctrlKey) return; // the page scrolls until the picture is clicked
+    if (document.activeElement !== canvas && !event.ctrlKey) return; // the page scrolls until the image is clicked
     event.preventDefault();
     const [x, y] = pointOf(event);
     const factor = Math.exp(-event.deltaY / 400);
@@ -157,11 +157,11 @@ function render({ model, el }) {
   const readRows = () => (rows = floats(model.get("rows")));
   model.on("change:rows", () => (readRows(), draw()));
   model.on("change:selected", draw);
-  model.on("change:serial", () => (fit(), decode("picture")));
+  model.on("change:serial", () => (fit(), decode("image")));
   model.on("change:detail", () => decode("detail"));
   readRows();
   fit();
-  decode("picture");
+  decode("image");
 }
 
 export default { render };

@@ -12,11 +12,11 @@ from io import TextIOWrapper
 import lineae
 from . import data, detect, study, train
 from .common import Parser
-from ..errors import LineaeError
+from ..core import LineaeError
 
 # %% ../../nbs/cli/09_main.ipynb #bbaf4475
 def build_parser() -> Parser:
-    parser = Parser(prog="lineae", description="A fast line-segment detector: a picture in, scored segments out.")
+    parser = Parser(prog="lineae", description="A fast line-segment detector: an image in, scored segments out.")
     parser.add_argument("--version", action="version", version=lineae.__version__)
     for module in (detect, train, data, study):
         module.add_commands(parser)

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .common import Flags, Parser, add_model_flags, add_runtime_flags, given, load_detector, print_table
-from ..errors import LineaeError
-from ..options import require
+from ..core import LineaeError, require
 
 # %% ../../nbs/cli/02_data.ipynb #4dd10dde
 def _print_splits(splits: Mapping[str, Mapping[str, Any]]) -> None:
@@ -23,7 +22,7 @@ def _print_splits(splits: Mapping[str, Mapping[str, Any]]) -> None:
 
 def check(flags: Flags) -> None:
     """Check data sets as training would, and count what is in them."""
-    from lineae.config import variant_config
+    from lineae.core.variants import variant_config
     from lineae.data.checks import inspect, refuse_crowds, refuse_overlap, summarise
     from lineae.data.dataset import PARTS, named_sources, read_splits
 
@@ -31,26 +30,26 @@ def check(flags: Flags) -> None:
     splits = {(name, part): inspect(split) for name, path in sources.items() for part, split in read_splits(path)}
     _print_splits({" ".join(key): summarise(checked.split) for key, checked in splits.items()})
     training, validation = ([checked for key, checked in splits.items() if key[1] == part] for part in PARTS)
-    require(any(len(checked.split.labels.lines) for checked in training or validation), "no picture has any lines")
+    require(any(len(checked.split.labels.lines) for checked in training or validation), "no image has any lines")
     for checked in training:
-        refuse_crowds(checked.split, variant_config(flags.variant).num_queries)
+        refuse_crowds(checked.split, variant_config(flags.variant).inference.num_queries)
     refuse_overlap(training, validation)
     print("no faults found")
 
 
 def render(flags: Flags) -> None:
-    """Draw a data set's labels on its pictures."""
+    """Draw a data set's labels on its images."""
     from lineae.data.dataset import evaluation_split, read_split
-    from lineae.runtime import renders
+    from lineae.evaluation import renders
 
     source = flags.source or flags.data
     require(source, "name the data set to draw")
     split = read_split(source, flags.split) if flags.split else evaluation_split(source)
     if not split:
-        raise LineaeError(f"{source}: has no {flags.split} pictures")
+        raise LineaeError(f"{source}: has no {flags.split} images")
     folder, count = Path(flags.output or f"output/{split.name}_labels"), min(flags.limit or len(split), len(split))
     renders.render(split, folder, renders.RenderOptions(count, endpoints=flags.endpoints))
-    print(f"drew {count} pictures in {folder}")
+    print(f"drew {count} images in {folder}")
 
 # %% ../../nbs/cli/02_data.ipynb #28213229
 def convert(flags: Flags) -> None:
@@ -96,7 +95,7 @@ def _add_data(commands: Parser) -> None:
     parser = group.command("check", check)
     parser.add_argument("sources", nargs="*", metavar="DIR")
     parser.add_argument("--data", action="append", default=[], metavar="DIR", help="the same as DIR")
-    parser.add_argument("--variant", default="n", help="whose number of queries a picture must not exceed (default n)")
+    parser.add_argument("--variant", default="n", help="whose number of queries an image must not exceed (default n)")
 
     parser = group.command("render", render)
     parser.add_argument("source", nargs="?", metavar="DIR")
@@ -112,14 +111,14 @@ def _add_data(commands: Parser) -> None:
         group.command("label", label),
     )
     converter.add_argument("source", help="a label file, or a folder of them")
-    converter.add_argument("--image-dir", help="where the pictures are, if not near the labels")
+    converter.add_argument("--image-dir", help="where the images are, if not near the labels")
     synthesiser.add_argument("kind", choices=["scenes", "drawings", "objects", "boxes"])
-    synthesiser.add_argument("--count", type=int, help="training pictures (default 1000)")
-    synthesiser.add_argument("--val-count", type=int, help="validation pictures (default 100)")
+    synthesiser.add_argument("--count", type=int, help="training images (default 1000)")
+    synthesiser.add_argument("--val-count", type=int, help="validation images (default 100)")
     synthesiser.add_argument("--size", type=int, help="pixels a side (default 512)")
     synthesiser.add_argument("--cutouts", metavar="DIR", help="your objects, on transparent backgrounds")
     synthesiser.add_argument("--backgrounds", metavar="DIR", help="your photographs to put them on")
-    labeller.add_argument("photos", nargs="+", help="pictures, folders or globs")
+    labeller.add_argument("photos", nargs="+", help="images, folders or globs")
     labeller.add_argument("--score-threshold", "--threshold", dest="threshold", type=float, help="default 0.1")
     labeller.add_argument("--max-lines", type=int, help="default 200")
     labeller.add_argument("--batch-size", type=int)

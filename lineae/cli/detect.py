@@ -10,23 +10,22 @@ import sys
 from pathlib import Path
 
 from .common import Flags, Parser, add_model_flags, add_runtime_flags, given, load_detector, load_options
-from ..files import write_json
-from ..options import require
+from ..core import require, write_json
 
 # %% ../../nbs/cli/01_detect.ipynb #5b48c6fb
 def predict(flags: Flags) -> int:
-    """Find lines in pictures, folders, globs, videos or a camera."""
+    """Find lines in images, folders, globs, videos or a camera."""
+    from lineae.io.sources import expand
     from lineae.runtime.detector import Selection
     from lineae.runtime.outputs import write_predictions
-    from lineae.sources import expand
 
     items = list(expand([*flags.sources, *flags.input]))
-    require(items, "name a picture, folder, glob, video or camera index")
+    require(items, "name an image, folder, glob, video or camera index")
     selection = Selection(**given(flags, "threshold", "max_lines", "tile", "tta"))
     folder = None if flags.disable_save else flags.output or (None if flags.json or flags.show else "output")
     done = write_predictions(load_detector(flags), items, selection, folder, flags.json, flags.show)
     places = [*map(str, done.written if len(done.written) < 4 else [f"{folder}/"]), *{flags.json} - {None, "-"}]
-    message = f"{done.lines} lines in {done.frames} picture{'s' * (done.frames != 1)}"
+    message = f"{done.lines} lines in {done.frames} image{'s' * (done.frames != 1)}"
     message += f"; wrote {', '.join(places)}" * bool(places) + f"; skipped {len(done.skipped)}" * bool(done.skipped)
     print(message, file=sys.stderr)
     return 1 if done.skipped else 130 if done.interrupted and not isinstance(items[-1], int) else 0
@@ -38,22 +37,23 @@ def _add_predict(commands: Parser) -> None:
     parser.add_argument("--input", action="append", default=[], metavar="SOURCE", help="the same as SOURCE")
     parser.add_argument("--score-threshold", "--threshold", dest="threshold", type=float, help="default 0.3")
     parser.add_argument("--max-lines", type=int, help="keep the best so many")
-    parser.add_argument("--tile", type=int, metavar="PIXELS", help="look at a huge picture in overlapping squares")
+    parser.add_argument("--tile", type=int, metavar="PIXELS", help="look at a huge image in overlapping squares")
     parser.add_argument("--tta", action="store_true", help="take the consensus of flips and sizes: slower and better")
     parser.add_argument("--output", "--output-dir", metavar="DIR", help="where to draw (default: output)")
-    parser.add_argument("--json", metavar="FILE", help="write JSON Lines, one object a picture; - for standard output")
+    parser.add_argument("--json", metavar="FILE", help="write JSON Lines, one object an image; - for standard output")
     parser.add_argument("--show", action="store_true", help="open a live window; Q closes it")
     parser.add_argument("--disable-display", dest="show", action="store_false", help="open none (default)")
     parser.add_argument("--disable-save", action="store_true", help="draw no files")
-    parser.add_argument("--batch-size", type=int, help="pictures at a time; more are faster on a GPU")
+    parser.add_argument("--batch-size", type=int, help="images at a time; more are faster on a GPU")
     add_model_flags(parser)
     add_runtime_flags(parser)
 
 # %% ../../nbs/cli/01_detect.ipynb #007688c5
 def evaluate(flags: Flags) -> None:
     """Score a model by sAP on labelled data sets."""
-    from lineae.runtime.renders import RenderOptions
-    from lineae.study import evaluation, reports
+    from lineae.evaluation import evaluate as evaluation
+    from lineae.evaluation import reports
+    from lineae.evaluation.renders import RenderOptions
 
     options = RenderOptions(**given(flags, "count", "score_threshold", "max_predictions", "line_width", "endpoints"))
     beside_report = f"{Path(flags.json).with_suffix('')}_renders" if flags.json else "output/renders"
@@ -85,7 +85,7 @@ def _add_evaluate(commands: Parser) -> None:
     parser.add_argument("--data", "--dataset", action="extend", nargs="+", required=True, metavar="[NAME=]DIR")
     parser.add_argument("--json", "--output", metavar="FILE", help="write the report")
     parser.add_argument("--plot", metavar="FILE", help="draw precision against recall")
-    parser.add_argument("--num-select", type=int, help="lines a picture for deploy_sap (default 300)")
+    parser.add_argument("--num-select", type=int, help="lines an image for deploy_sap (default 300)")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--render-count", dest="count", type=int, help="draw truth beside prediction for so many")
     parser.add_argument("--render-score-threshold", dest="score_threshold", type=float, help="default 0.3")
@@ -100,7 +100,7 @@ def _add_evaluate(commands: Parser) -> None:
 # %% ../../nbs/cli/01_detect.ipynb #37ff6bf5
 def export(flags: Flags) -> None:
     """Write a checked ONNX file or TensorRT engine."""
-    from lineae.runtime import exporting
+    from lineae.deployment import exporting
 
     names = "precision", "input_size", "batch_size", "num_select", "preprocess", "data", "max_sap_drop", "variant"
     options = given(flags, *names)
@@ -122,7 +122,7 @@ def _add_export(commands: Parser) -> None:
     parser.add_argument("--batch-size", type=int, help="default 1")
     parser.add_argument("--dynamic-batch", action="store_true", help="take any batch")
     parser.add_argument("--num-select", "--topk", type=int, help="put out only the best so many lines")
-    parser.add_argument("--preprocess", action="store_true", help="take uint8 pictures of any size, and give pixels")
+    parser.add_argument("--preprocess", action="store_true", help="take uint8 images of any size, and give pixels")
     parser.add_argument("--data", metavar="DIR", help="check by sAP on this data set, and calibrate int8 on it")
     parser.add_argument("--max-sap-drop", type=float, help="the loss of sAP10 to accept (default 0.3)")
     parser.add_argument("--report", "--json", metavar="FILE", help="write how it was checked")
@@ -131,12 +131,12 @@ def _add_export(commands: Parser) -> None:
 # %% ../../nbs/cli/01_detect.ipynb #2e7f280a
 def benchmark(flags: Flags) -> None:
     """Time models side by side, from a frame in memory to its lines."""
-    from lineae.study import benchmarking, reports
+    from lineae.deployment.benchmarking import benchmark
+    from lineae.evaluation import reports
+    from lineae.study import benchmarking
 
     protocol = given(flags, "warmup", "iterations", "repeats", "batch_sizes", "memory")
-    report = benchmarking.benchmark(
-        [*flags.models, *(flags.model or [])] or "default", **protocol, **load_options(flags)
-    )
+    report = benchmark([*flags.models, *(flags.model or [])] or "default", **protocol, **load_options(flags))
     benchmarking.save_benchmark(report, flags.json, flags.csv, flags.plot)
     print(f"{report['hardware']}\n{reports.text_table(benchmarking.benchmark_rows(report))}")
 

@@ -9,9 +9,11 @@ __all__ = ['qualify', 'plan', 'run', 'report', 'card', 'profile', 'add_commands'
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from .common import Flags, Parser, given, print_table
-from ..files import atomic, write_json
-from ..options import require, updated
+from ..core import atomic, require, write_json
+from ..core.options import parse_assignments
 
 if TYPE_CHECKING:
     from lineae.study.plans import Study
@@ -29,7 +31,7 @@ def qualify(flags: Flags) -> None:
 def _study(flags: Flags) -> "Study":
     from lineae.study.plans import Study
 
-    return updated(Study(flags.data), given(flags, *Study.__annotations__))
+    return msgspec.convert(given(flags, *Study.__annotations__), Study)
 
 
 def plan(flags: Flags) -> None:
@@ -76,7 +78,6 @@ def card(flags: Flags) -> None:
 def profile(flags: Flags) -> None:
     """Time a training step's phases, or compare two such profiles."""
     from lineae.study import profiling, reports
-    from lineae.training.config import parse_assignments
 
     if flags.compare:
         return print_table(

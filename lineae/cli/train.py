@@ -6,49 +6,43 @@
 __all__ = ['train', 'add_commands']
 
 # %% ../../nbs/cli/03_train.ipynb #e3b76158
-from .common import Flags, Parser, given
+import argparse
 
-# %% ../../nbs/cli/03_train.ipynb #aa61f733
-_VALUES = {
-    "variant": (str, "a new network: a, f, p, n, t, s, m, l, x, xl, 2xl or 3xl (default: fine-tune the bundled model)"),
-    "init_checkpoint": (str, "fine-tune this model"),
-    "init_backbone_checkpoint": (str, "take only this model's backbone"),
-    "recipe": (str, "fast (default) or published"),
-    "epochs": (int, None),
-    "batch_size": (int, None),
-    "device": (str, "auto (default), cpu, cuda or cuda:N"),
-    "seed": (int, None),
-    "num_workers": (int, None),
-    "selection_best_dataset": (str, "the validation set that picks the best epoch"),
-    "max_train_steps": (int, "stop early, as a probe"),
-    "part_minutes": (float, "stop after so long; the same command then continues the run"),
-}
-_SWITCHES = {
-    "amp": "train in BF16, which is the default where the hardware has it",
-    "ensemble": "add the training splits of the data sets beside the first",
-    "skip_eval": "do not validate",
-    "verify_optimizer_step": "fail unless the weights move",
-}
+from .common import Flags, Parser, add_option_flags, given
+from ..core.config import ModelConfig
+from ..core.options import options_help, parse_assignments
+from ..training.options import TrainConfig
+
+# %% ../../nbs/cli/03_train.ipynb #de496e0c
+_FLAGS = (
+    "data",
+    "val_data",
+    "ensemble",
+    "output_dir",
+    "variant",
+    "init_checkpoint",
+    "init_backbone_checkpoint",
+    "recipe",
+)
+_MORE_FLAGS = "epochs", "batch_size", "device", "amp", "seed", "num_workers", "selection_best_dataset", "skip_eval"
+_PROBE_FLAGS = "max_train_steps", "part_minutes", "verify_optimizer_step"
 
 
 def train(flags: Flags) -> None:
     """Train or fine-tune a model."""
-    from lineae.training import trainer
-    from lineae.training.config import parse_assignments
+    from lineae.training import loop
 
-    options = given(flags, "data", "val_data", "output_dir", *_VALUES, *_SWITCHES) | parse_assignments(flags.options)
-    print(trainer.train(flags.config, resume=flags.resume, **options).best)
+    options = given(flags, *_FLAGS, *_MORE_FLAGS, *_PROBE_FLAGS, "input_size") | parse_assignments(flags.options)
+    print(loop.train(config=flags.config, resume=flags.resume, **options).best)
 
 
 def add_commands(commands: Parser) -> None:
     parser = commands.command("train", train)
-    parser.add_argument("--data", "--coco-path", action="extend", nargs="+", metavar="[NAME=]DIR", help="or synth:KIND")
-    parser.add_argument("--val-data", action="extend", nargs="+", metavar="[NAME=]DIR", help="only to score on")
-    parser.add_argument("--output", "--output-dir", dest="output_dir", metavar="DIR", help="a new folder for the run")
-    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="DIR", help="continue a run")
-    parser.add_argument("--config", "-c", metavar="FILE.toml")
-    parser.add_argument("--options", action="extend", nargs="+", default=[], metavar="KEY=VALUE")
-    for name, (kind, about) in _VALUES.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=about)
-    for name, about in _SWITCHES.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", default=None, help=about)
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, options_help(TrainConfig, ModelConfig)
+    add_option_flags(parser, TrainConfig, *_FLAGS, *_MORE_FLAGS, *_PROBE_FLAGS)
+    add_option_flags(parser, ModelConfig, "input_size")
+    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="DIR", help="Continue a run.")
+    parser.add_argument("--config", "-c", metavar="FILE.toml", help="A file of options.")
+    parser.add_argument(
+        "--options", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="Any of those below."
+    )

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..config import ModelConfig
+from ..core import require
+from ..core.config import ModelConfig
 from .constants import cell_points, constant
 from .layers import FeedForward
-from ..options import require
 
 # %% ../../nbs/models/03_dinov3.ipynb #a9c2b435
 class ViTShape(NamedTuple):
@@ -188,15 +188,15 @@ class ViTBackbone(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        shape, taps = VITS[config.backbone], config.dino_intermediate_layers
-        residual = config.dino_intermediate_fusion_schema == "residual_final_v1"
+        shape, taps = VITS[config.backbone.name], config.backbone.dino_intermediate_layers
+        residual = config.backbone.dino_intermediate_fusion_schema == "residual_final_v1"
         require(
             not taps or (list(taps) == sorted(set(taps) & set(range(shape.depth))) and len(taps) > residual),
             f"dino_intermediate_layers must be rising block numbers below {shape.depth}, two or more for a residual",
         )
         self.core = ViT(shape, taps or (shape.depth - 1,))
         self.fusion = Fusion(shape.width, len(taps), residual) if taps else None
-        width = config.backbone_pyramid_channels
+        width = config.backbone.backbone_pyramid_channels
         self.channels = [width] * 3
         scalers = (
             nn.ConvTranspose2d(shape.width, width, 2, stride=2),

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import ModelConfig
+from ..core.config import ModelConfig
 from .layers import AffineReLU, ConvUnit
 
 # %% ../../nbs/models/02_hgnet.ipynb #d0739e0e
@@ -109,8 +109,8 @@ class HGNetBackbone(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        shape = HGNETS[config.backbone]
-        self.core = HGNetCore(shape, AffineReLU if config.use_lab else nn.ReLU)
+        shape = HGNETS[config.backbone.name]
+        self.core = HGNetCore(shape, AffineReLU if config.backbone.use_lab else nn.ReLU)
         self.channels = [outputs for _, outputs, _ in shape.stages[1:]]
         self.p5: ConvUnit | None = None
         if len(self.channels) == 2:

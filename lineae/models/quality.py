@@ -9,30 +9,32 @@ __all__ = ['QualityHead']
 import torch
 from torch import Tensor, nn
 
-from ..config import ModelConfig
+from ..core.config import ModelConfig
 from .layers import MLP
-from .line_attention import Sheet
+from .line_attention import PackedFeatures
 
 # %% ../../nbs/models/07_quality.ipynb #6cdc5712
 class QualityHead(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.heads, self.looks = config.nheads, config.quality_looks
-        self.mlp = MLP(config.hidden_dim * (4 if self.looks else 1), 128, 1, exact=True)
+        self.heads, self.looks = config.transformer.nheads, config.decoder.quality_looks
+        self.mlp = MLP(config.transformer.hidden_dim * (4 if self.looks else 1), 128, 1, exact=True)
 
-    def forward(self, queries: Tensor, lines: Tensor, sheet: Sheet) -> Tensor:
+    def forward(self, queries: Tensor, lines: Tensor, memory: PackedFeatures) -> Tensor:
         """The logit [B, Q, 1] of each line's quality."""
         if self.looks:
             first, second = lines.chunk(2, -1)
             points = torch.stack([first, (first + second) / 2, second], 1)
-            samples = sheet.sample(points[:, None].expand(-1, self.heads, -1, -1, -1).flatten(0, 1), (3, 0, 0))
+            samples = memory.sample(points[:, None].expand(-1, self.heads, -1, -1, -1).flatten(0, 1), (3, 0, 0))
             seen = samples.reshape(-1, 3 * queries.shape[2], queries.shape[1]).mT
             queries = torch.cat([queries, seen.to(queries.dtype)], -1)
         return self.mlp(queries)
 
-    def rescore(self, queries: Tensor, lines: Tensor, logits: Tensor, sheet: Sheet, exponent: float) -> Tensor:
+    def rescore(
+        self, queries: Tensor, lines: Tensor, logits: Tensor, memory: PackedFeatures, exponent: float
+    ) -> Tensor:
         """The logits of `p * q ** exponent`."""
         if not exponent:
             return logits
-        scores = (logits.sigmoid() * self(queries, lines, sheet).sigmoid() ** exponent).clamp(1e-12, 1 - 1e-6)
+        scores = (logits.sigmoid() * self(queries, lines, memory).sigmoid() ** exponent).clamp(1e-12, 1 - 1e-6)
         return torch.log(scores / (1 - scores))

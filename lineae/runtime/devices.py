@@ -14,8 +14,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from ..errors import LineaeError
-from ..options import require
+from ..core import LineaeError, require
 
 # %% ../../nbs/runtime/01_devices.ipynb #5aac76dc
 def _has_driver() -> bool:

@@ -8,7 +8,6 @@ __all__ = ['FOLDER', 'find_backbone', 'load_backbone', 'check_backbones']
 # %% ../../nbs/weights/03_backbones.ipynb #47f060e4
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..config import ModelConfig
-from ..errors import LineaeError, blaming
-from ..files import PathLike, sha256
+from ..core import LineaeError, PathLike, require, sha256, wrap_errors
+from ..core.config import ModelConfig
 from ..models.network import Network
-from ..options import require
 from .downloads import manifest
 from .published import our_name, unpickle
 
@@ -75,22 +72,22 @@ def _core_tensors(path: Path, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 def _fitting(network: Network, path: Path) -> dict[str, Tensor]:
     wanted = {name: t for name, t in network.backbone.core.state_dict().items() if "num_batches" not in name}
-    with blaming(path, "is not a file of backbone weights"):
+    with wrap_errors(path, "is not a file of backbone weights"):
         tensors = _core_tensors(path, wanted)
         missing, allowed = (
             sorted(wanted.keys() - tensors.keys()),
-            len(wanted) // 4 * (network.config.backbone in _CUT_FROM_B0),
+            len(wanted) // 4 * (network.config.backbone.name in _CUT_FROM_B0),
         )
         require(
             len(missing) <= allowed,
-            f"does not fit {network.config.backbone}: {len(missing)} tensors are missing, such as {missing[:1]}",
+            f"does not fit {network.config.backbone.name}: {len(missing)} tensors are missing, such as {missing[:1]}",
         )
     return tensors
 
 
 def load_backbone(network: Network, path: PathLike | None = None) -> dict[str, Any]:
     """Load start weights into the backbone's core, and say what was loaded."""
-    file = Path(path) if path else find_backbone(network.config.backbone)
+    file = Path(path) if path else find_backbone(network.config.backbone.name)
     tensors = _fitting(network, file)
     fresh = network.backbone.core.load_state_dict(tensors, strict=False).missing_keys
     return {"file": str(file), "sha256": sha256(file), "tensors": len(tensors), "fresh": fresh}
@@ -105,7 +102,7 @@ def check_backbones(folder: PathLike = FOLDER) -> dict[str, str]:
         try:
             if path.is_file():
                 with torch.device("meta"):
-                    network = Network(replace(ModelConfig(), backbone=backbone, use_lab=backbone != "hgnetv2_b4"))
+                    network = Network(ModelConfig().updated(backbone=backbone, use_lab=backbone != "hgnetv2_b4"))
                 _fitting(network, path)
                 require(
                     entry.get("sha256") in (None, sha256(path)),

@@ -18,8 +18,7 @@ from typing import Any, BinaryIO
 from safetensors import safe_open
 from tqdm.auto import tqdm
 
-from ..errors import LineaeError, blaming, unknown
-from ..files import ASSETS, PathLike, cached, fingerprint, read_json, sha256
+from ..core import ASSETS, LineaeError, PathLike, cached, fingerprint, read_json, sha256, unknown, wrap_errors
 
 # %% ../../nbs/weights/02_downloads.ipynb #43cde0da
 BUNDLED = ASSETS / "default.safetensors"
@@ -32,7 +31,10 @@ def manifest() -> dict[str, dict[str, Any]]:
 
 
 def _append(url: str, file: BinaryIO) -> None:
-    with blaming(url, "cannot be downloaded; check the connection"), urllib.request.urlopen(url, timeout=60) as reply:
+    with (
+        wrap_errors(url, "cannot be downloaded; check the connection"),
+        urllib.request.urlopen(url, timeout=60) as reply,
+    ):
         size = int(reply.headers.get("Content-Length", 0)) or None
         start = file.tell()
         with tqdm(total=size, desc=url.rpartition("/")[2], unit="B", unit_scale=True) as bar:
@@ -43,7 +45,7 @@ def _append(url: str, file: BinaryIO) -> None:
 
 
 def _unpack(archive: Path, wanted: str) -> None:
-    with blaming(archive.name, "is not a whole archive"), tarfile.open(archive) as tar:
+    with wrap_errors(archive.name, "is not a whole archive"), tarfile.open(archive) as tar:
         for member in tar:
             name = member.name.rpartition("/")[2]
             if member.isfile() and name in (wanted, f"{wanted}.data") and (content := tar.extractfile(member)):
@@ -75,7 +77,7 @@ def read_notes(path: PathLike) -> dict[str, Any]:
     """The notes in one of our weights files; none for any other file."""
     if Path(path).suffix.lower() != ".safetensors":
         return {}
-    with blaming(path, "is damaged, or not a weights file"), safe_open(path, "numpy") as file:
+    with wrap_errors(path, "is damaged, or not a weights file"), safe_open(path, "numpy") as file:
         return json.loads((file.metadata() or {}).get("lineae_notes", "{}"))
 
 # %% ../../nbs/weights/02_downloads.ipynb #52255c9e

@@ -11,18 +11,16 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..config import VARIANTS, ModelConfig, variant_config
-from ..errors import LineaeError, blaming
-from ..files import PathLike
+from ..core import LineaeError, PathLike, require, wrap_errors
+from ..core.config import ModelConfig
+from ..core.variants import VARIANTS, variant_config
 from ..models.hgnet import HGNETS
-from ..options import require, updated
 
 # %% ../../nbs/weights/00_published.ipynb #e358bf2f
 def _inert_types() -> list[Any]:
@@ -33,7 +31,7 @@ def _inert_types() -> list[Any]:
 
 def unpickle(path: PathLike) -> Any:
     """The content of a `torch.save` file. Tensors are mapped from the disk, and read only when they are used."""
-    with blaming(path, "is not a whole PyTorch checkpoint"), torch.serialization.safe_globals(_inert_types()):
+    with wrap_errors(path, "is not a whole PyTorch checkpoint"), torch.serialization.safe_globals(_inert_types()):
         try:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
@@ -92,11 +90,11 @@ def our_name(name: str) -> str | None:
 # %% ../../nbs/weights/00_published.ipynb #43621854
 def convert_tensors(published: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     """A published state dict, as ours."""
-    tensors = {"decoder.hint_embed.weight": torch.zeros(config.num_logits, config.hidden_dim)}
+    tensors = {"decoder.hint_embed.weight": torch.zeros(config.num_logits, config.transformer.hidden_dim)}
     for published_name, tensor in published.items():
         name = our_name(published_name)
         layer = re.match(r"decoder\.layers\.(\d+)", name or "")
-        if name is None or (layer and int(layer[1]) >= config.dec_layers):
+        if name is None or (layer and int(layer[1]) >= config.decoder.dec_layers):
             continue
         if "in_proj_" in name:
             owner, kind = name.split("in_proj_")
@@ -112,8 +110,8 @@ def convert_tensors(published: Mapping[str, Tensor], config: ModelConfig) -> dic
 def _linea_variant(state: Mapping[str, Tensor]) -> str | None:
     probe = state.get("backbone.stages.0.blocks.0.aggregation.0.conv.weight")
     for name, config in VARIANTS.items():
-        if probe is not None and config.rank_by_spare_logit:
-            shape = HGNETS[config.backbone]
+        if probe is not None and config.decoder.rank_by_spare_logit:
+            shape = HGNETS[config.backbone.name]
             if probe.shape[1] == shape.stem[1] + shape.layers * shape.stages[0][0]:
                 return name
     return None
@@ -121,14 +119,14 @@ def _linea_variant(state: Mapping[str, Tensor]) -> str | None:
 
 def _config(stated: Mapping[str, Any], variant: str) -> ModelConfig:
     base = variant_config(variant)
-    shared = {field.name for field in fields(base)} - {"variant", "backbone"}
-    config = updated(base, {name: value for name, value in stated.items() if name in shared and value is not None})
+    shared = ModelConfig.declared().keys() - {"variant", "backbone"}
+    config = base.updated(**{name: value for name, value in stated.items() if name in shared and value is not None})
     require(stated.get("reg_scale", 4) == 4, "its reg_scale is not 4, as that of every published network is")
     schema = stated.get("image_preprocess_schema", "opencv_rgb_inter_linear_v2")
-    require(schema == "opencv_rgb_inter_linear_v2", f"was trained on pictures prepared as {schema}, unlike ours")
+    require(schema == "opencv_rgb_inter_linear_v2", f"was trained on images prepared as {schema}, unlike ours")
     if (classes := stated.get("num_classes", 2)) != 2:
-        config = replace(config, class_names=tuple(f"class {n}" for n in range(classes)), spare_logit=False)
-    return replace(config, dec_layers=stated.get("eval_idx", -1) % config.dec_layers + 1)
+        config = config.updated(class_names=[f"class {n}" for n in range(classes)], spare_logit=False)
+    return config.updated(dec_layers=stated.get("eval_idx", -1) % config.decoder.dec_layers + 1)
 
 
 def read_published(checkpoint: Any, variant: str | None = None) -> tuple[ModelConfig, dict[str, Tensor]]:
@@ -146,5 +144,5 @@ def read_published(checkpoint: Any, variant: str | None = None) -> tuple[ModelCo
     require(variant, "does not say which network it holds; name its variant")
     config = _config(stated, str(variant))
     if "decoder.tgt_embed.weight" in state:
-        config = replace(config, num_queries=len(state["decoder.tgt_embed.weight"]))
+        config = config.updated(num_queries=len(state["decoder.tgt_embed.weight"]))
     return config, convert_tensors(state, config)

@@ -15,11 +15,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
-from ..config import ModelConfig, from_metadata, to_metadata
-from ..errors import blaming
-from ..files import PathLike, atomic
+from ..core import PathLike, atomic, require, wrap_errors
+from ..core.config import ModelConfig, from_metadata, to_metadata
 from ..models.network import Network, assemble
-from ..options import require
 from .published import read_published, unpickle
 
 # %% ../../nbs/weights/01_store.ipynb #a7956b15
@@ -39,7 +37,7 @@ def save_weights(network: Network, path: PathLike, half: bool = False, notes: Ma
 
 def read_network(path: PathLike, variant: str | None = None) -> Network:
     """The network in one of our files or in a published checkpoint: unfused, in FP32, on the CPU."""
-    with blaming(path, "is damaged, or not a weights file"):
+    with wrap_errors(path, "is damaged, or not a weights file"):
         if Path(path).suffix.lower() != ".safetensors":
             config, tensors = read_published(unpickle(path), variant)
             # Copies, so that the network does not depend on a mapped file that may be rewritten.
@@ -54,6 +52,6 @@ def read_config(path: PathLike) -> ModelConfig:
     """A checkpoint's config. Our files state it, so their tensors are not read."""
     stated = None
     if Path(path).suffix.lower() == ".safetensors":
-        with blaming(path, "is damaged, or not a weights file"), safe_open(path, "pt") as file:
+        with wrap_errors(path, "is damaged, or not a weights file"), safe_open(path, "pt") as file:
             stated = from_metadata(file.metadata() or {})
     return stated or read_network(path).config

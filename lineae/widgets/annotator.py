@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core import Array, PathLike, require
 from ..data.annotations import Annotations
 from ..data.gallery import open_gallery
-from ..data.split import Labels
-from ..files import PathLike
-from ..geometry import Array
-from ..options import require
+from ..data.split import Labels, renumbered
+from ..geometry.shapes import LINES
 from .explorer import Model, as_detector
 from .parts import DASHED, SOLID, Canvas, Panel, Text, bar, legend, rows_of, w
 
@@ -41,7 +40,7 @@ def touched(
 
 # %% ../../nbs/widgets/04_annotator.ipynb #f1bdac4d
 class Editor(Panel):
-    """One picture's lines on a canvas, and the changes that can be made to them."""
+    """One image's lines on a canvas, and the changes that can be made to them."""
 
     canvas: Canvas
     path: Path
@@ -60,7 +59,7 @@ class Editor(Panel):
         self.caption.say(f"   {self.path.name}: {(scores == 1).sum()} of {len(lines)} lines confirmed")
 
     def change(self, labels: Labels, selected: int = -1, remember: bool = True) -> None:
-        require(self.key, "this picture could not be read, so it cannot be labelled")
+        require(self.key, "this image could not be read, so it cannot be labelled")
         self.store.put(self.key, self.path, (self.canvas.size[0], self.canvas.size[1]), labels)
         self.history[self.key] += [self.labels] * remember
         self.labels = labels
@@ -99,10 +98,12 @@ class Annotator(Editor):
     ) -> None:
         self.gallery, self.threshold = open_gallery(photos), threshold
         self.split = self.gallery.split if photos is not None else None
-        require(not (self.split and self.split.boxes), f"{photos}: has boxes, and the annotator draws lines")
+        (self.split.geometry if self.split else LINES).require_lines("the annotator")
         self.detector = None if self.split else as_detector(model)
         self.start_names = self.split.class_names if self.split else self.detector.config.class_names  # type: ignore[union-attr]
-        names = [*classes, *self.start_names] if self.split or not classes else classes
+        if self.detector and len(classes) == len(self.start_names) == 1:  # one class matches one class
+            self.start_names = tuple(classes)
+        names = [*classes, *self.start_names]
         super().__init__(Annotations(output, names, exif=self.split.exif if self.split else True))
         self.canvas = Canvas(self.hear, side=760, editable=True)
         self.kind = w.Dropdown(
@@ -129,8 +130,8 @@ class Annotator(Editor):
         index, self.key = (
             self.page.value - 1,
             "",
-        )  # no key until the picture is read, so that no edit lands on the last one
-        self.path, rgb = Path(self.gallery.paths[index]), self.gallery.picture(index)
+        )  # no key until the image is read, so that no edit lands on the last one
+        self.path, rgb = Path(self.gallery.paths[index]), self.gallery.image(index)
         self.key = self.store.key(self.path)
         self.labels = self.store.get(self.key) or _first_labels(self, index, rgb)
         self.canvas.show(rgb)
@@ -145,7 +146,7 @@ class Annotator(Editor):
 
     def save(self) -> None:
         split = self.store.save()
-        self.caption.say(f"   saved {len(split)} pictures and {len(split.labels.lines)} lines in {self.store.folder}")
+        self.caption.say(f"   saved {len(split)} images and {len(split.labels.lines)} lines in {self.store.folder}")
 
 # %% ../../nbs/widgets/04_annotator.ipynb #dc8ecc47
 def _first_labels(annotator: Annotator, index: int, rgb: Array) -> Labels:
@@ -154,9 +155,7 @@ def _first_labels(annotator: Annotator, index: int, rgb: Array) -> Labels:
         labels = Labels.of(found.xyxy, found.classes, np.minimum(found.scores, 0.99))
     else:
         labels = annotator.gallery.labels(index) or Labels.of([])
-    names = annotator.store.class_names
-    numbers = np.array([names.index(name) if name in names else 0 for name in annotator.start_names], np.int32)
-    return labels._replace(classes=numbers[labels.classes])
+    return renumbered(labels, annotator.start_names, annotator.store.class_names)
 
 
 def _respond(annotator: Annotator, event: dict[str, Any]) -> None:

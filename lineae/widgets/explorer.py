@@ -12,19 +12,18 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from ..core import Array, PathLike, wrap_errors
 from ..data.dataset import Part
 from ..data.gallery import Gallery, open_gallery
 from ..data.split import Labels
-from ..errors import blaming
-from ..files import PathLike
-from ..geometry import Array, lengths, nearest
-from ..images import read_image
-from ..metrics import GRID, Scoreboard, match
-from ..options import require
+from ..evaluation.metrics import Scoreboard, match
+from ..evaluation.scoring import judge, truth_for
+from ..geometry.segments import lengths, nearest
+from ..geometry.shapes import GRID, geometry_named
+from ..io.images import read_image
 from ..runtime.detector import Detector
-from ..runtime.interface import Found
+from ..runtime.interface import Detections
 from ..runtime.loading import load
-from ..runtime.scoring import judge, truth_for
 from .parts import Canvas, Panel, Text, bar, legend, rows_of, w
 
 # %% ../../nbs/widgets/02_explorer.ipynb #52008ad9
@@ -35,7 +34,7 @@ MOST_SORTED = 1000
 
 def as_detector(model: Model) -> Detector:
     detector = model if isinstance(model, Detector) else load(model)
-    require(detector.config.geometry == "line", "this widget shows lines, and the model finds boxes")
+    geometry_named(detector.config.geometry).require_lines("this widget")
     return detector
 
 
@@ -44,7 +43,7 @@ def model_name(detector: Detector) -> str:
     return "model" if path is None else path.parent.name if path.stem == "best" else path.stem
 
 
-def _verdicts(found: Found, truth: Labels, size: Array) -> tuple[Array, Array]:
+def _verdicts(found: Detections, truth: Labels, size: Array) -> tuple[Array, Array]:
     """Which predictions are hits, and which true lines were found."""
     hits, reached = (
         match(found.lines, found.scores, truth.lines / size, found.classes, truth.classes).hits[:, 1],
@@ -89,13 +88,16 @@ class Explorer(Panel):
     def show(self) -> None:
         index = self.order[self.page.value - 1]
         self.look(
-            self.gallery.picture(index),
+            self.gallery.image(index),
             Path(self.gallery.paths[index]).name,
             [truth[index].labels for truth in self.truths],
         )
 
     def show_upload(self) -> None:
-        with TemporaryDirectory() as folder, blaming(name := self.upload.value[0]["name"], "cannot be read", OSError):
+        with (
+            TemporaryDirectory() as folder,
+            wrap_errors(name := self.upload.value[0]["name"], "cannot be read", OSError),
+        ):
             (file := Path(folder) / "upload").write_bytes(self.upload.value[0]["content"])
             self.look(read_image(file), name, [])
 
@@ -113,7 +115,7 @@ class Explorer(Panel):
             self.titles[0].say("no truth")
         for number, (detector, every) in enumerate(zip(self.detectors, self.found)):
             kept = (every.scores >= self.threshold.value) & (lengths(every.lines * self.size) >= self.length.value)
-            found, name = Found(*(values[kept] for values in every)), model_name(detector)
+            found, name = Detections(*(values[kept] for values in every)), model_name(detector)
             colours, tally = found.classes, f"{len(found.scores)} lines"
             if self.labels:
                 hits, reached = _verdicts(found, self.labels[number], self.size)
@@ -128,9 +130,9 @@ class Explorer(Panel):
                 self.titles[0].say(f"truth: {len(reached)} lines")
 
     def sort(self) -> None:
-        self.caption.say("scoring the pictures...")
+        self.caption.say("scoring the images...")
         head = self.truths[0].subset(range(min(len(self.gallery), MOST_SORTED)))
-        judged = judge(self.detectors[0].detect(map(head.picture, range(len(head)))), head)
+        judged = judge(self.detectors[0].detect(map(head.image, range(len(head)))), head)
         self.order[: len(head)] = np.argsort(
             [Scoreboard([one]).sap() if len(one.true_classes) else 101 for one in judged], kind="stable"
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..images import Picture, read_image
+from ..io.images import ImageLike, read_image
 from ..runtime.detector import Detector
 from ..runtime.explaining import explain
 from ..runtime.loading import load
@@ -24,12 +24,12 @@ AFTER, BEFORE, LOOKED = 0, 1, 3  # their colours
 
 
 class Inside(Panel):
-    """With no `picture`, the sample photograph."""
+    """With no `image`, the sample photograph."""
 
-    def __init__(self, picture: Picture = SAMPLE, model: Model = None) -> None:
+    def __init__(self, image: ImageLike = SAMPLE, model: Model = None) -> None:
         super().__init__()
         detector = as_detector(model) if isinstance(model, Detector) else load(model, backend="torch-eager")
-        self.rgb = read_image(picture)
+        self.rgb = read_image(image)
         self.seen = explain(detector.network, self.rgb)
         count, layers = min(SHOWN, len(self.seen.lines)), self.seen.points.shape[1]
         self.whole, self.close_up, self.story = Canvas(self.pick, side=520), Canvas(side=350), Text()

@@ -9,8 +9,8 @@ __all__ = ['Monitor']
 import threading
 from pathlib import Path
 
-from ..files import PathLike
-from ..images import read_image
+from ..core import PathLike
+from ..io.images import read_image
 from ..training.run_folder import Run, plot_curves
 from .parts import Canvas, Panel, Text, bar, png, w
 

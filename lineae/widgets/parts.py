@@ -16,13 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import LineaeError, blaming
-from ..files import ASSETS
-from ..geometry import Array
-from ..images import encode_image, resize
+from ..core import ASSETS, Array, LineaeError, wrap_errors
+from ..io.images import encode_image, resize
 from ..viz import PALETTE
 
-with blaming("lineae.widgets", 'needs its extra; in the checkout, pip install ".[widgets]"', ImportError):
+with wrap_errors("lineae.widgets", 'needs its extra; in the checkout, pip install ".[widgets]"', ImportError):
     import anywidget
     import ipywidgets as w
     import traitlets
@@ -30,7 +28,7 @@ with blaming("lineae.widgets", 'needs its extra; in the checkout, pip install ".
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/widgets/00_parts.ipynb #42da0550
+# %% ../../nbs/widgets/00_parts.ipynb #0ab73a06
 SOLID, DASHED, DOT, FAINT = range(4)
 COLOURS = [f"rgb({red},{green},{blue})" for red, green, blue in PALETTE]
 SENT_SIDE = 1400
@@ -51,7 +49,7 @@ class Canvas(anywidget.AnyWidget):
     """Click it, then scroll to zoom, drag to pan, and press 0 to see all. `on_event` hears of all else."""
 
     _esm = ASSETS / "canvas.js"
-    picture, detail, rows = (traitlets.Bytes().tag(sync=True) for _ in range(3))
+    image, detail, rows = (traitlets.Bytes().tag(sync=True) for _ in range(3))
     size, detail_box = (traitlets.List(value).tag(sync=True) for value in ([4, 3], [0, 0, 1, 1]))
     palette = traitlets.List(COLOURS).tag(sync=True)
     side, selected, serial = (traitlets.Int(value).tag(sync=True) for value in (640, -1, 0))
@@ -63,14 +61,14 @@ class Canvas(anywidget.AnyWidget):
         self.on_msg(lambda _, event, __: self.hear(event))
 
     def show(self, rgb: Array, *rows: Array) -> None:
-        """A new picture."""
+        """A new image."""
         with self.hold_sync():
             self.rgb, self.size, self.serial = rgb, [rgb.shape[1], rgb.shape[0]], self.serial + 1
-            self.picture, self.detail, self.selected = _for_screen(rgb), b"", -1
+            self.image, self.detail, self.selected = _for_screen(rgb), b"", -1
             self.draw(*rows)
 
     def draw(self, *rows: Array) -> None:
-        """New lines on the same picture."""
+        """New lines on the same image."""
         self.rows = b"".join(part.tobytes() for part in rows)
 
     def hear(self, event: dict[str, Any]) -> None:
@@ -79,9 +77,7 @@ class Canvas(anywidget.AnyWidget):
             if (part := self.rgb[top : top + height + 2, left : left + width + 2]).size:
                 with self.hold_sync():
                     self.detail_box, self.detail = [left, top, part.shape[1], part.shape[0]], _for_screen(part)
-        elif (
-            event.get("serial", self.serial) == self.serial
-        ):  # an edit that was meant for the picture before is dropped
+        elif event.get("serial", self.serial) == self.serial:  # an edit that was meant for the image before is dropped
             self.on_event(event)
 
 # %% ../../nbs/widgets/00_parts.ipynb #8d307788
