@@ -166,8 +166,8 @@ class Head(nn.Module):
                 (origin, unit), previous, bins = self.frame(lines), None, None
             position = self.position_head(waves(lines, x.shape[2] // 2, base=10_000))
             x = layer(x, position if time is None else position + time, lines, trace.memory, visible)
-            votes = layer.step_head(x if previous is None else x + previous)
-            previous, bins = x.detach(), votes if bins is None else bins + votes
+            update = layer.step_head(x if previous is None else x + previous)
+            previous, bins = x.detach(), update if bins is None else bins + update
             probabilities = bins.unflatten(-1, (4, -1)).softmax(-1)
             lines = torch.addcmul(origin, (probabilities * steps).sum(-1), unit)
             if every or index == len(self.layers) - 1:

@@ -32,7 +32,7 @@ class PackedFeatures(NamedTuple):
         return cls(values, tuple((map.shape[2], map.shape[3]) for map in maps))
 
     def sample(self, points: Tensor, counts: tuple[int, ...]) -> Tensor:
-        """[B * heads, P, Q, 2] fractions, `counts` of the P on each level, to [B * heads, D / heads, P, Q]."""
+        """The values [B * heads, D / heads, P, Q] at [B * heads, P, Q, 2] points, `counts[i]` of the P on level i."""
         low, high, scale, shift = _placement(self.shapes, counts, points.device)
         grid = torch.addcmul(shift, points.clamp(low, high), scale)
         return F.grid_sample(self.values, grid, align_corners=False)
