@@ -112,7 +112,7 @@ def _add_data(commands: Parser) -> None:
     )
     converter.add_argument("source", help="a label file, or a folder of them")
     converter.add_argument("--image-dir", help="where the images are, if not near the labels")
-    synthesiser.add_argument("kind", choices=["scenes", "drawings", "objects", "boxes"])
+    synthesiser.add_argument("kind", choices=["scenes", "drawings", "figures", "outdoors", "objects", "boxes"])
     synthesiser.add_argument("--count", type=int, help="training images (default 1000)")
     synthesiser.add_argument("--val-count", type=int, help="validation images (default 100)")
     synthesiser.add_argument("--size", type=int, help="pixels a side (default 512)")
