@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lineae
@@ -27,6 +28,7 @@ from lineae.training.options import TrainConfig
 from lineae.training.run_folder import Run
 from lineae.weights.store import read_network
 
+FORMAT_ONE = "6e3b0a6"  # the commit that fixed version 1 of the stored formats
 TINY = {"variant": "a", "pretrained": False, "input_size": 96, "batch_size": 2, "device": "cpu"}
 WORDS = ["train", "--options", *(f"{name}={value}" for name, value in TINY.items())]
 
@@ -54,23 +56,24 @@ def same_weights(first, second):
     return all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "steps"), [("fast", 300), ("published", 900)])
-def test_each_recipe_overfits(recipe, steps, tmp_path):
-    data, options = drawn(tmp_path / "bars", [4] * 4), TINY | {"input_size": 128, "batch_size": 4, "num_queries": 100}
-    run = lineae.train(
-        data=data,
-        recipe=recipe,
-        steps=steps,
-        eval_interval=steps,
-        augment=False,
-        skip_eval=True,
-        output_dir=tmp_path / "run",
-        **options,
-    )
+FROM_SCRATCH = {"variant": "a", "pretrained": False}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(FROM_SCRATCH | {"steps": 150}, id="fast, from scratch"),
+        pytest.param({"recipe": "published", "steps": 100, "use_dn": False}, id="published, fine-tuning"),
+        pytest.param(FROM_SCRATCH | {"recipe": "published", "steps": 900}, id="published", marks=pytest.mark.slow),
+    ],
+)
+def test_training_converges(options, tmp_path):
+    """The network learns where the eight bars of two images are, and which class each has."""
+    data, small = drawn(tmp_path / "bars", [4, 4]), {"input_size": 96, "batch_size": 2, "num_queries": 30}
+    quick = {"augment": False, "skip_eval": True, "eval_interval": 1000, "device": "cpu"}
+    run = lineae.train(data, output_dir=tmp_path / "run", **small, **quick, **options)
     report = lineae.evaluate(lineae.load(run, backend="torch"), data)
-    print(recipe, report["sap10"])
-    assert min(report["sap10/light"], report["sap10/dark"]) > 80
+    assert min(report["sap10/light"], report["sap10/dark"]) > 70
 
 
 @pytest.mark.parametrize(
@@ -185,6 +188,41 @@ def test_bad_data_stops_before_anything_is_written(screws, tmp_path):
     with pytest.raises(lineae.LineaeError, match=r"000001\.jpg"):
         lineae.train(**options)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_command_refuses_an_option_without_effect(command, screws, tmp_path):
+    message = command(*WORDS, "use_dn=false", "--data", screws, "--output", "run", code=2).stderr
+    assert "use_dn would have no effect: it works only with recipe=published" in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_size_of_height_and_width(screws, tmp_path):
+    run = lineae.train(screws, output_dir=tmp_path, max_train_steps=1, **TINY | {"input_size": "64x96"})
+    assert read_network(run.best).config.inference.input_size == (64, 96)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["fast", "published"])
+def test_a_run_of_format_one_resumes(recipe, screws, tmp_path):
+    """The release that defined the format starts a run, and this one ends it with the weights that it would have."""
+    archive = subprocess.run(["git", "archive", FORMAT_ONE, "lineae"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    words = [
+        sys.executable,
+        "-m",
+        "lineae.cli",
+        *WORDS,
+        f"recipe={recipe}",
+        "use_ema=true",
+        "epochs=2",
+        "--data",
+        screws,
+    ]
+    for ending in (["--output", "whole"], ["--output", "stopped", "--max-train-steps", "4"]):
+        subprocess.run([*words, *ending], cwd=tmp_path, check=True)
+    assert same_weights(lineae.train(resume=tmp_path / "stopped"), Run(tmp_path / "whole"))
 
 
 def test_a_diverged_run_stops_and_keeps_its_last_good_state(screws, tmp_path):

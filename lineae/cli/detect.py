@@ -11,6 +11,8 @@ from pathlib import Path
 
 from .common import Flags, Parser, add_model_flags, add_runtime_flags, given, load_detector, load_options
 from ..core import require, write_json
+from ..study.reports import write_csv
+from ..viz import save_figure
 
 # %% ../../nbs/cli/01_detect.ipynb #5b48c6fb
 def predict(flags: Flags) -> int:
@@ -137,7 +139,12 @@ def benchmark(flags: Flags) -> None:
 
     protocol = given(flags, "warmup", "iterations", "repeats", "batch_sizes", "memory")
     report = benchmark([*flags.models, *(flags.model or [])] or "default", **protocol, **load_options(flags))
-    benchmarking.save_benchmark(report, flags.json, flags.csv, flags.plot)
+    if flags.json:
+        write_json(flags.json, report)
+    if flags.csv:
+        write_csv(flags.csv, benchmarking.benchmark_rows(report))
+    if flags.plot:
+        save_figure(benchmarking.plot_benchmark(report), flags.plot)
     print(f"{report['hardware']}\n{reports.text_table(benchmarking.benchmark_rows(report))}")
 
 

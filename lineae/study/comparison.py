@@ -8,15 +8,15 @@ __all__ = ['compare', 'latex_table', 'plot_pareto', 'save_study']
 # %% ../../nbs/study/04_comparison.ipynb #c5a8b179
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..core import PathLike, Row, atomic, read_json, require, unknown, write_json
+from ..core import PathLike, Row, as_path, atomic, read_json, require, write_json
 from ..evaluation.reports import REPORT_FORMAT, Report, cell_text
-from .reports import read_report, refuse_unlike, write_csv
+from .reports import one_of, read_report, refuse_unlike, write_csv
 from .statistics import Estimate, estimate, pareto_set
 from ..viz import as_text, new_figure, save_figure
 
@@ -25,92 +25,83 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/study/04_comparison.ipynb #e21b49c1
 def _reports(paths: Iterable[PathLike]) -> tuple[list[Report], list[Report]]:
-    """The evaluations, and the benchmarks' rows."""
-    found: dict[str, list[Report]] = {"evaluation": [], "benchmark": []}
-    for path in map(Path, paths):
-        for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
-            kind = content.get("kind") if isinstance(content := read_json(file), dict) else None
-            if kind in found or file == path:
-                found[kind if kind in found else "evaluation"].append(
-                    read_report(file, kind if kind in found else "evaluation")
-                )
-    return found["evaluation"], [report | row for report in found["benchmark"] for row in report["models"]]
-
-
-def _runs(evaluations: list[Report], timings: list[Report], dataset: str, metric: str) -> list[Report]:
-    by_hash, runs = {row["sha256"]: row for row in timings}, []
-    for report in evaluations:
-        notes, timing = report["notes"] or {}, by_hash.get(report["sha256"], {})
-        name = notes.get("run") or Path(report["model"] or report["file"]).stem
-        run = {"run": name, "group": re.sub(r"[-_]?seed\d+", "", name) or name, "seed": notes.get("seed")}
-        run |= {"variant": report["variant"], "score": report["datasets"][dataset][metric]}
-        runs.append(
-            run | {key: timing.get(key) for key in ("p50_ms", "p95_ms", "repeat_sd_ms")} | {"sha256": report["sha256"]}
+    """The evaluations, and the rows of the benchmarks."""
+    kinds, files = ("evaluation", "benchmark"), []
+    for path in map(as_path, paths):
+        contents = ((file, read_json(file)) for file in sorted(path.rglob("*.json")))
+        files += (
+            [f for f, one in contents if isinstance(one, dict) and one.get("kind") in kinds]
+            if path.is_dir()
+            else [path]
         )
-    return runs
+    reports = [read_report(file, *kinds) for file in files]
+    evaluations, benchmarks = ([report for report in reports if report["kind"] == kind] for kind in kinds)
+    return evaluations, [report | row for report in benchmarks for row in report["models"]]
 
 
-def _group(name: str, runs: list[Report]) -> Report:
-    require(
-        len({run["seed"] for run in runs}) == len(runs), f"two runs of {name} have the same seed, and are no repeats"
-    )
+def _run(report: Report, score: float, timing: Row) -> Row:
+    notes = report["notes"] or {}
+    name = notes.get("run") or Path(report["model"] or report["file"]).stem
+    run = {"run": name, "group": re.sub(r"[-_]?seed\d+", "", name) or name, "seed": notes.get("seed")}
+    times = {key: timing.get(key) for key in ("p50_ms", "p95_ms", "repeat_sd_ms")}
+    return run | {"variant": report["variant"], "score": score} | times | {"sha256": report["sha256"]}
+
+
+def _group(name: str, runs: list[Row]) -> Row:
+    require(len({run["seed"] for run in runs}) == len(runs), f"two runs of {name} have the same seed")
     require(len({run["variant"] for run in runs}) == 1, f"the runs of {name} are different variants")
     scores, timed = [run["score"] for run in runs], [run for run in runs if run["p50_ms"]]
-    row = {
-        "group": name,
-        "variant": runs[0]["variant"],
-        "seeds": len(runs),
-        **dict(zip(("score", "score_ci95"), estimate(scores))),
-    }
+    row = {"group": name, "variant": runs[0]["variant"], "seeds": len(runs)}
+    row["score"], row["score_ci95"] = estimate(scores)
     row["training_sd"] = float(np.std(scores, ddof=1)) if len(runs) > 1 else None
-    row |= zip(("p50_ms", "p50_ci95"), estimate([run["p50_ms"] for run in timed]) if timed else (None, None))
+    row["p50_ms"], row["p50_ci95"] = estimate([run["p50_ms"] for run in timed]) if timed else (None, None)
     return row | {"timing_sd_ms": float(np.mean([run["repeat_sd_ms"] for run in timed])) if timed else None}
 
 # %% ../../nbs/study/04_comparison.ipynb #271d422a
+def _paired(members: Mapping[str, list[Row]], baseline: str | None) -> Iterator[Row]:
+    for name, runs in members.items():
+        other = baseline or next(key for key, theirs in members.items() if theirs[0]["variant"] == runs[0]["variant"])
+        by_seed = {run["seed"]: run["score"] for run in members[other]}
+        if other != name and (gains := [run["score"] - by_seed[run["seed"]] for run in runs if run["seed"] in by_seed]):
+            difference, margin = estimate(gains)
+            yield {"group": name, "against": other, "seeds": len(gains), "difference": difference, "ci95": margin}
+
+
+def _mark_pareto_sets(groups: list[Row]) -> None:
+    timed = {row["group"]: row for row in groups if row["p50_ms"]}
+    points = {
+        n: (Estimate(r["score"], r["score_ci95"]), Estimate(r["p50_ms"], r["p50_ci95"])) for n, r in timed.items()
+    }
+    for column, chosen in (("pareto", pareto_set(points)), ("robust_pareto", pareto_set(points, robust=True))):
+        for row in groups:
+            row[column] = row["group"] in chosen if row["p50_ms"] else None
+
+
 def compare(
     paths: Iterable[PathLike], dataset: str | None = None, metric: str = "sap10", baseline: str | None = None
 ) -> Report:
-    """The runs, their groups, the paired differences and the Pareto sets."""
+    """A study's report: its runs, their groups, the paired differences and the Pareto sets.
+
+    Args:
+        paths: Evaluation and benchmark reports, or folders of them.
+        dataset: The data set whose scores are compared; by default the first.
+        metric: The score that is compared.
+        baseline: The group that differences are taken against; by default the first of each variant.
+    """
     evaluations, timings = _reports(paths)
     require(evaluations, "no evaluation report was found; make them with `lineae eval --json`")
     refuse_unlike(evaluations, "data", "hardware", "precision")
     refuse_unlike(timings, "hardware", "precision", "backend", "protocol")
-    datasets = evaluations[0]["datasets"]
-    if (dataset := dataset or next(iter(datasets))) not in datasets:
-        raise unknown("data set", dataset, datasets)
-    if metric not in datasets[dataset]:
-        raise unknown("metric", metric, datasets[dataset])
-    runs, members = _runs(evaluations, timings, dataset, metric), defaultdict(list)
+    dataset = one_of("data set", dataset, evaluations[0]["datasets"])
+    metric = one_of("metric", metric, scored := evaluations[0]["datasets"][dataset])
+    by_hash, members = {row["sha256"]: row for row in timings}, defaultdict(list)
+    runs = [_run(one, one["datasets"][dataset][metric], by_hash.get(one["sha256"], {})) for one in evaluations]
     for run in runs:
         members[run["group"]].append(run)
-    if baseline and baseline not in members:
-        raise unknown("baseline", baseline, members)
-    groups, paired = [_group(name, repeats) for name, repeats in members.items()], []
-    for group in groups:
-        other = baseline or next(row["group"] for row in groups if row["variant"] == group["variant"])
-        theirs = {run["seed"]: run["score"] for run in members[other]}
-        gains = [run["score"] - theirs[run["seed"]] for run in members[group["group"]] if run["seed"] in theirs]
-        if gains and other != group["group"]:
-            paired.append(
-                {
-                    "group": group["group"],
-                    "against": other,
-                    "seeds": len(gains),
-                    **dict(zip(("difference", "ci95"), estimate(gains))),
-                }
-            )
-    points = {
-        row["group"]: (Estimate(row["score"], row["score_ci95"]), Estimate(row["p50_ms"], row["p50_ci95"]))
-        for row in groups
-        if row["p50_ms"]
-    }
-    sets = {"pareto": pareto_set(points), "robust_pareto": pareto_set(points, robust=True)}
-    groups = [
-        row | {name: row["group"] in chosen if row["p50_ms"] else None for name, chosen in sets.items()}
-        for row in groups
-    ]
+    _mark_pareto_sets(groups := [_group(name, repeats) for name, repeats in members.items()])
+    paired = list(_paired(members, baseline and one_of("baseline", baseline, members)))
     head = {"format": REPORT_FORMAT, "kind": "study", "dataset": dataset, "metric": metric}
-    head |= {"model_labelled": datasets[dataset]["model_labelled"], "pictures": datasets[dataset]["pictures"]}
+    head |= {"model_labelled": scored["model_labelled"], "pictures": scored["pictures"]}
     timed_on = {key: timings[0][key] for key in ("hardware", "backend", "precision")} if timings else None
     return head | {"timed_on": timed_on, "runs": runs, "groups": groups, "paired": paired}
 
@@ -148,9 +139,10 @@ def plot_pareto(study: Report) -> "Figure":
 
 def save_study(study: Report, folder: PathLike) -> None:
     """Write the CSV files, the LaTeX table, the plot, and last `study.json`."""
+    folder = as_path(folder)
     for name in ("runs", "groups", "paired"):
-        write_csv(Path(folder) / f"{name}.csv", study[name])
-    with atomic(Path(folder) / "table.tex") as draft:
+        write_csv(folder / f"{name}.csv", study[name])
+    with atomic(folder / "table.tex") as draft:
         draft.write_text(latex_table(study), encoding="utf-8")
-    save_figure(plot_pareto(study), Path(folder) / "pareto.png")
-    write_json(Path(folder) / "study.json", study)
+    save_figure(plot_pareto(study), folder / "pareto.png")
+    write_json(folder / "study.json", study)

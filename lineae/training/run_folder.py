@@ -42,7 +42,17 @@ RUN_FORMAT = 1
 
 
 class Run:
-    """The folder of a training run. `lineae.train` returns one, and `lineae.load` takes it as a model."""
+    """The folder of a training run. `lineae.train` returns one, and `lineae.load` takes it as a model.
+
+    Args:
+        folder: The run's folder.
+
+    Attributes:
+        best: The weights of the epoch with the best validation score.
+        last: The weights at the end.
+        curves: The plot of the training loss and the validation scores.
+        completion_file: A record of the best epoch, which exists once the run has finished.
+    """
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = folder = as_path(folder)
@@ -125,7 +135,11 @@ def occupied(run: Run, fresh: bool) -> Iterator[None]:
 
 # %% ../../nbs/training/12_run_folder.ipynb #c9feaf4d
 def plot_curves(rows: Sequence[Row]) -> "Figure":
-    """The training loss, and each validation set's score, by epoch."""
+    """A figure of the training loss, and of each validation set's score, by epoch.
+
+    Args:
+        rows: A run's `log`.
+    """
     figure = new_figure(8, 3)
     loss, score = figure.subplots(1, 2)
     epochs = [row["epoch"] for row in rows]
