@@ -1193,6 +1193,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                         'lineae.training.logger.say': ('training/logger.html#say', 'lineae/training/logger.py')},
             'lineae.training.loop': { 'lineae.training.loop._begin': ('training/loop.html#_begin', 'lineae/training/loop.py'),
                                       'lineae.training.loop._end': ('training/loop.html#_end', 'lineae/training/loop.py'),
+                                      'lineae.training.loop._folder_of': ('training/loop.html#_folder_of', 'lineae/training/loop.py'),
                                       'lineae.training.loop._is_due': ('training/loop.html#_is_due', 'lineae/training/loop.py'),
                                       'lineae.training.loop._train_in': ('training/loop.html#_train_in', 'lineae/training/loop.py'),
                                       'lineae.training.loop._validate': ('training/loop.html#_validate', 'lineae/training/loop.py'),

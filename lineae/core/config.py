@@ -30,6 +30,7 @@ from lineae.core.options import (
     option,
     parse_size,
 )
+from .types import Row
 
 # %% ../../nbs/core/04_config.ipynb #f468ef70
 _HGNET, _VIT, _QUERY_HEAD = {"backbone": "hgnetv2*"}, {"backbone": "dinov3*"}, {"head": "query"}
@@ -90,6 +91,7 @@ class DecoderOptions(Options):
 
 # %% ../../nbs/core/04_config.ipynb #7b2089f1
 Queries = Annotated[int, Meta(ge=1, le=20_000)]
+_SIZE_NAMES: Row = {"name": "eval_spatial_size", "alias": "input_size"}
 _setting = partial(option, change=Change.LOADING)
 _flow_setting = partial(_setting, needs={"head": "flow"})
 
@@ -99,11 +101,7 @@ class InferenceOptions(Options):
     """Inference settings."""
 
     input_size: Size = _setting(
-        (640, 640),
-        "Such as 512, or 288x512 (height first).",
-        name="eval_spatial_size",
-        alias="input_size",
-        parse=parse_size,
+        (640, 640), "The input size: 512, or 288x512 for height by width.", **_SIZE_NAMES, parse=parse_size
     )
     num_queries: Queries = _setting(1100, "The most lines that it can find in an image. Fewer are faster.")
     num_select: Queries = _setting(300, "The lines of each image that count for `deploy_sap*`.")

@@ -29,11 +29,8 @@ def _reports(paths: Iterable[PathLike]) -> tuple[list[Report], list[Report]]:
     kinds, files = ("evaluation", "benchmark"), []
     for path in map(as_path, paths):
         contents = ((file, read_json(file)) for file in sorted(path.rglob("*.json")))
-        files += (
-            [f for f, one in contents if isinstance(one, dict) and one.get("kind") in kinds]
-            if path.is_dir()
-            else [path]
-        )
+        found = [file for file, content in contents if isinstance(content, dict) and content.get("kind") in kinds]
+        files += found if path.is_dir() else [path]
     reports = [read_report(file, *kinds) for file in files]
     evaluations, benchmarks = ([report for report in reports if report["kind"] == kind] for kind in kinds)
     return evaluations, [report | row for report in benchmarks for row in report["models"]]
@@ -68,10 +65,9 @@ def _paired(members: Mapping[str, list[Row]], baseline: str | None) -> Iterator[
 
 
 def _mark_pareto_sets(groups: list[Row]) -> None:
-    timed = {row["group"]: row for row in groups if row["p50_ms"]}
-    points = {
-        n: (Estimate(r["score"], r["score_ci95"]), Estimate(r["p50_ms"], r["p50_ci95"])) for n, r in timed.items()
-    }
+    points = {}
+    for row in (row for row in groups if row["p50_ms"]):
+        points[row["group"]] = Estimate(row["score"], row["score_ci95"]), Estimate(row["p50_ms"], row["p50_ci95"])
     for column, chosen in (("pareto", pareto_set(points)), ("robust_pareto", pareto_set(points, robust=True))):
         for row in groups:
             row[column] = row["group"] in chosen if row["p50_ms"] else None

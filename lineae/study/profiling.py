@@ -47,12 +47,9 @@ class _Stopwatch:
 def _time_phases(state: TrainState, warmup: int, iterations: int) -> dict[str, float]:
     watch, objective = _Stopwatch(state.ranks.device), state.objective
     objective.recipe, state.total = copy.copy(objective.recipe), max(state.total, steps := warmup + 2 * iterations)
-    ends = {
-        "forward": (objective, "run"),
-        "matching": (objective.recipe, "match"),
-        "data": (state.optimiser, "set_step"),
-    }
-    for phase, (owner, method) in (ends | {"backward": (state.optimiser, "accumulate")}).items():
+    ends = [("data", state.optimiser, "set_step"), ("forward", objective, "run")]
+    ends += [("matching", objective.recipe, "match"), ("backward", state.optimiser, "accumulate")]
+    for phase, owner, method in ends:
         setattr(owner, method, watch.after(getattr(owner, method), phase))
     with state.running(steps) as batches:
         for phase, count in [("warmup", warmup), ("step", iterations)] + [("update", 1)] * iterations:
@@ -73,11 +70,8 @@ def profile(warmup: int = 10, iterations: int = 20, **options: Any) -> Report:
         state = TrainState(setup := new_setup(options, changes, ranks), ranks)
         times, config, device = _time_phases(state, warmup, iterations), setup.config, str(ranks.device)
     images = config.schedule.batch_size * config.schedule.gradient_accumulation_steps
-    report = new_report("profile", device) | {
-        "precision": "bf16" if config.run.amp else "fp32",
-        "seed": config.run.seed,
-    }
-    report |= {"variant": state.network.config.variant, "recipe": config.recipe, "batch": images}
+    report = new_report("profile", device) | {"precision": "bf16" if config.run.amp else "fp32", "batch": images}
+    report |= {"variant": state.network.config.variant, "recipe": config.recipe, "seed": config.run.seed}
     report |= {"start": setup.manifest["start"].get("sha256"), "sizes": np.array(state.batches.sizes).tolist()}
     report |= {"datasets": {row["data"]: row for row in setup.manifest["data"]}, "steps": [warmup, iterations]}
     report |= {"trainable": sum(weight.requires_grad for weight in setup.objective.network.parameters())}

@@ -35,9 +35,8 @@ def refuse_unlike(reports: Sequence[Report], *conditions: str) -> None:
     """Name the first of these `conditions` in which the reports differ. `data` means the hashes of their data sets."""
 
     def value(report: Report, condition: str) -> object:
-        return (
-            {k: v["sha256"][:12] for k, v in report["datasets"].items()} if condition == "data" else report[condition]
-        )
+        hashes = {name: entry["sha256"][:12] for name, entry in report.get("datasets", {}).items()}
+        return hashes if condition == "data" else report[condition]
 
     for condition, report in product(conditions, reports):
         first, other = value(reports[0], condition), value(report, condition)
@@ -52,5 +51,6 @@ def write_csv(path: PathLike, rows: Sequence[Row]) -> None:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
     with atomic(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        table = [columns := columns_of(rows), *([row.get(name) for name in columns] for row in rows)]
-        csv.writer(file).writerows(map(inert, cells) for cells in table)
+        writer, columns = csv.writer(file), columns_of(rows)
+        writer.writerow(map(inert, columns))
+        writer.writerows([inert(row.get(name)) for name in columns] for row in rows)

@@ -71,10 +71,8 @@ def denoising_for(images: Sequence[Labels], logits: int, least_slots: int, rng: 
     most = max(1, *(len(labels.lines) for labels in images))
     groups = max(1, DENOISED_LINES // most)
     shape = len(images), max(least_slots, 2 * groups * most)
-    columns: list[Array] = [
-        np.zeros((*shape, 4), np.float32),
-        *(np.full(shape, blank) for blank in (0, groups, -1, False)),
-    ]
+    blanks = [np.full(shape, blank) for blank in (0, groups, -1, False)]  # classes, groups, sources and use
+    columns: list[Array] = [np.zeros((*shape, 4), np.float32), *blanks]
     for row, (lines, classes, _) in enumerate(images):
         group, negative, line = np.indices((groups, 2, len(lines))).reshape(3, -1)
         slide = (rng.random((len(line), 2)) + 1.2 * negative[:, None]) * rng.choice([-0.5, 0.5], (len(line), 2))
@@ -146,13 +144,11 @@ class Batches(Dataset[Batch]):
         self.starts, self.sizes = np.cumsum([0, *map(len, self.sources)]), batch_sizes(config, self.model.inference)
         per_step = schedule.batch_size * schedule.gradient_accumulation_steps * self.ranks
         self.steps_per_epoch = math.ceil(self.starts[-1] / per_step)
-        self.denoises = config.loss.use_dn and not config.declared()["use_dn"].unmet_need(
-            self.model.flat() | config.flat()
-        )
-        used = (used_classes(source) if isinstance(source, Split) else source.class_names for source in self.sources)
-        self.names = [
-            names_for_model(s.class_names, kinds, self.model.class_names) for s, kinds in zip(self.sources, used)
-        ]
+        ignored = config.declared()["use_dn"].unmet_need(self.model.flat() | config.flat())
+        self.denoises, self.names = config.loss.use_dn and not ignored, []
+        for source in self.sources:
+            used = used_classes(source) if isinstance(source, Split) else source.class_names
+            self.names.append(names_for_model(source.class_names, used, self.model.class_names))
 
     def __getitem__(self, number: int) -> Batch:
         seed, count = self.config.run.seed, self.config.schedule.batch_size
@@ -164,9 +160,8 @@ class Batches(Dataset[Batch]):
         most = max(1, *(len(part.lines) for part in labels))
         slots = max(256, 2 ** math.ceil(math.log2(most))) if self.padded else most
         lines, classes, scores = (_padded(column, slots) for column in zip(*labels))
-        targets = Targets(
-            *map(torch.from_numpy, (lines, classes.astype(np.int64), np.minimum(1, scores / FULL_WEIGHT_SCORE)))
-        )
+        weights = np.minimum(1, scores / FULL_WEIGHT_SCORE)
+        targets = Targets(*map(torch.from_numpy, (lines, classes.astype(np.int64), weights)))
         least_slots = 2 * max(slots, 304) * self.padded
         denoising = denoising_for(labels, self.model.num_logits, least_slots, rng) if self.denoises else None
         return Batch(torch.from_numpy(np.stack(images)), targets, targets.weights.sum(), denoising)

@@ -25,9 +25,7 @@ def siblings(root: Path) -> list[Path]:
     for folder in sorted(root.absolute().parent.iterdir()):
         parts = annotation_file(folder, "train").is_file(), image_folder(folder, "train").is_dir()
         if any(parts) and not folder.samefile(root) and not folder.name.startswith("."):
-            require(
-                parts[0], f"{folder}: has train2017/ but no annotations/lines_train2017.json; mend it or move it away"
-            )
+            require(parts[0], f"{folder}: has train2017/ but no annotations/lines_train2017.json; mend or move it")
             found.append(folder)
     return found
 

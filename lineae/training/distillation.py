@@ -65,10 +65,8 @@ def pair_losses(student: Predictions, queries: Tensor, batch: Batch, options: Di
         paired = paired & near & (anchors >= 0) & (classes == batch.targets.classes)
     paired, queries = paired & (queries >= 0), queries.clamp(min=0)
     weights, matches = paired * logits.sigmoid() ** options.confidence_power, paired.sum()
-    ours, theirs = (
-        take(student.logits, queries).gather(2, classes[..., None])[..., 0] / temperature,
-        logits / temperature,
-    )
+    ours = take(student.logits, queries).gather(2, classes[..., None])[..., 0] / temperature
+    theirs = logits / temperature
     cross, own = (F.binary_cross_entropy_with_logits(z, theirs.sigmoid(), reduction="none") for z in (ours, theirs))
     ways = (F.smooth_l1_loss(take(student.lines, queries), way, reduction="none") for way in (lines, other_way(lines)))
     scale = weight / (matches.clamp(min=1) if anchors is None else batch.total_weight)
@@ -107,12 +105,10 @@ class Distillation(Objective):
             if arrived:
                 arrived.synchronize()
             anchors = hungarian(*costs).to(device, non_blocking=True) if costs else None
-            numbers = (
-                *distill_schedule(self.options, step + number // parts, total),
-                1000 * (time.perf_counter() - began),
-            )
-            schedule = torch.tensor(numbers).to(device, non_blocking=True)
-            yield batch._replace(teacher=found._replace(anchors=anchors, schedule=schedule))
+            weight, temperature = distill_schedule(self.options, step + number // parts, total)
+            schedule = torch.tensor([weight, temperature, 1000 * (time.perf_counter() - began)], dtype=torch.float32)
+            found = found._replace(anchors=anchors, schedule=schedule.to(device, non_blocking=True))
+            yield batch._replace(teacher=found)
             began = time.perf_counter()
 
     def _match_teacher(self, output: Output, teacher: TeacherTargets) -> Tensor:
@@ -133,7 +129,6 @@ class Distillation(Objective):
         match = match if self.anchored else self._match_teacher(output, batch.teacher)
         losses |= pair_losses(Predictions(output.lines, output.logits), match, batch, self.options)
         if gaps := list(map(self._feature_gap, self.projections, output.features or [], batch.teacher.maps)):
-            losses["loss_kd_feature"] = (
-                self.options.feature_weight * batch.teacher.schedule[0] * torch.stack(gaps).mean()
-            )
+            weight = self.options.feature_weight * batch.teacher.schedule[0]
+            losses["loss_kd_feature"] = weight * torch.stack(gaps).mean()
         return losses

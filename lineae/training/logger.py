@@ -57,11 +57,8 @@ class Logger:
 
     def epoch(self, row: Row, network: Network, detector: Detector | None) -> None:
         """Record a validation, and keep the weights if they are the best so far."""
-        epoch, metric, row["seconds"] = (
-            row["epoch"],
-            self.config.validation.selection_metric,
-            time.monotonic() - self.began,
-        )
+        epoch, metric = row["epoch"], self.config.validation.selection_metric
+        row["seconds"] = time.monotonic() - self.began
         if is_best := not self.rows or (not row["partial"] and self.merit(row) > max(map(self.merit, self.rows))):
             self.save(network, self.run.best, epoch=epoch, step=row["step"])
             row |= self._render(self.run.renders / f"best_epoch_{epoch:04}", detector)

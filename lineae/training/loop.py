@@ -24,7 +24,7 @@ from ..core.config import ModelConfig
 from ..core.options import options_help, read_toml
 from .distributed import Ranks, joined
 from .logger import Logger, say
-from .options import TrainConfig, sort_options
+from .options import RunOptions, TrainConfig, sort_options
 from .run_folder import Run, new_folder, occupied, refuse_used
 from .setup import Setup, new_setup, resumed_setup
 from .state import TrainState
@@ -72,9 +72,8 @@ def fit(state: TrainState, setup: Setup, logger: Logger, deadline: float) -> Non
 
 
 def _is_due(state: TrainState) -> bool:
-    return (
-        state.step % (state.batches.steps_per_epoch * state.config.run.eval_interval) == 0 or state.step == state.total
-    )
+    interval = state.batches.steps_per_epoch * state.config.run.eval_interval
+    return state.step % interval == 0 or state.step == state.total
 
 
 def _validate(state: TrainState, setup: Setup, logger: Logger) -> None:
@@ -101,9 +100,8 @@ def _end(state: TrainState, setup: Setup, logger: Logger) -> None:
     logger.save(state.network, logger.run.last)
     logger.plot()
     if state.step == state.total:
-        logger.complete(
-            setup.objective.finish(logger.run.best, setup.selected, state.ranks.device) if setup.selected else {}
-        )
+        extra = setup.objective.finish(logger.run.best, setup.selected, state.ranks.device) if setup.selected else {}
+        logger.complete(extra)
     elif setup.config.run.part_minutes:
         say(f"{state.step} of {state.total} steps are done; run the same command for the next part")
 
@@ -120,17 +118,28 @@ def _train_in(run: Run, setup: Setup, ranks: Ranks, resume: bool, deadline: floa
         if not resume:
             state.save(run)
         logger = stack.enter_context(closing(Logger(run, setup.config, selected, state.step, writes=ranks.rank == 0)))
-        before = [
-            weight.detach().clone() for weight in state.objective.parameters() if setup.config.run.verify_optimizer_step
-        ]
+        watched = list(state.objective.parameters()) if setup.config.run.verify_optimizer_step else []
+        before = [weight.detach().clone() for weight in watched]
         fit(state, setup, logger, deadline)
-        if before:
-            moved = sum(not torch.equal(old, new) for old, new in zip(before, state.objective.parameters()))
+        if watched:
+            moved = sum(not torch.equal(old, new) for old, new in zip(before, watched))
             require(moved, "the optimiser step changed no weight")
             say(f"the optimiser changed {moved} of {len(before)} tensors")
         ranks.on_first(lambda: _end(state, setup, logger))
 
 # %% ../../nbs/training/20_loop.ipynb #a7cd219a
+def _folder_of(given: RunOptions, resume: bool | PathLike) -> tuple[Run, bool]:
+    """The run's folder, and whether it holds a run to continue."""
+    folder = given.output_dir if isinstance(resume, bool) else resume
+    require(folder or not resume, "name the folder of the run to resume")
+    require(folder or not given.part_minutes, "a run in parts needs an output folder, so that the next part finds it")
+    path = as_path(folder or new_folder())
+    run = Run(path.parent if resume and path.is_file() else path)
+    elsewhere = given.output_dir and as_path(given.output_dir).resolve() not in (path.resolve(), run.folder.resolve())
+    require(not elsewhere, f"{run.folder}: a resumed run stays in its folder; leave output_dir out")
+    return run, bool(resume or (given.part_minutes and run.state_file.exists()))
+
+
 def train(
     data: PathLike | Sequence[PathLike] | None = None,
     *,
@@ -154,22 +163,17 @@ def train(
     """
     named: Row = {"data": data, "output_dir": output_dir, "variant": variant, "init_checkpoint": init_checkpoint}
     named |= {"epochs": epochs, "batch_size": batch_size, "input_size": input_size, "device": device}
-    named, began = {name: value for name, value in named.items() if value is not None}, time.monotonic()
+    named = {name: value for name, value in named.items() if value is not None}
     options, changes = sort_options(read_toml(config) if config else {}, named, options)
     given = TrainConfig().updated(**options).run
-    folder = given.output_dir if isinstance(resume, bool) else resume
-    require(folder or not resume, "name the folder of the run to resume")
-    require(folder or not given.part_minutes, "a run in parts needs an output folder, so that the next part finds it")
-    run = Run(folder or new_folder())
-    run = Run(run.folder.parent) if resume and run.folder.is_file() else run
-    elsewhere = given.output_dir and as_path(given.output_dir).resolve() != run.folder.resolve()
-    require(not elsewhere, f"{run.folder}: a resumed run stays in its folder; leave output_dir out")
-    resume, options["output_dir"] = bool(resume or (given.part_minutes and run.state_file.exists())), str(run.folder)
+    deadline = time.monotonic() + 60 * (given.part_minutes or math.inf)
+    run, resume = _folder_of(given, resume)
+    options["output_dir"] = str(run.folder)
     device = options.get("device", run.read_setup()[0].run.device if resume else given.device)
     with joined(device) as ranks, torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
         ranks.on_first(lambda: None if resume else refuse_used(run.folder))
         setup = resumed_setup(run, options, changes, ranks) if resume else new_setup(options, changes, ranks)
-        _train_in(run, setup, ranks, resume, deadline=began + 60 * (given.part_minutes or math.inf))
+        _train_in(run, setup, ranks, resume, deadline)
     return run
 
 

@@ -86,9 +86,8 @@ class Objective(nn.Module):
     def supervised(self, output: Output, trace: Trace, batch: Batch) -> tuple[Losses, Tensor]:
         """The losses on the labels, and the query of the last layer that each true line was matched to."""
         (images, count), layers, options = output.lines.shape[:2], range(len(trace.layers)), self.config.loss
-        parts, match = self.recipe.losses(
-            stacked(trace.layers, slice(count)), trace, batch.targets, self.network.geometry
-        )
+        ordinary = stacked(trace.layers, slice(count))
+        parts, match = self.recipe.losses(ordinary, trace, batch.targets, self.network.geometry)
         suffixes = [*(f"_{layer}" for layer in layers[:-1]), ""] + ["_interm"] * bool(trace.cells)
         if batch.denoising:
             suffixes += [f"_dn_{layer}" for layer in layers]

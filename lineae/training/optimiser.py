@@ -40,11 +40,8 @@ class Optimiser:
     """Accumulates gradients, and applies them."""
 
     def __init__(self, objective: Objective, device: torch.device) -> None:
-        self.options, self.schedule, self.recipe = (
-            objective.config.optimiser,
-            objective.config.schedule,
-            objective.recipe,
-        )
+        self.options, self.schedule = objective.config.optimiser, objective.config.schedule
+        self.recipe = objective.recipe
         groups: list[list[Tensor]] = [[], [], [], []]
         for name, parameter in objective.named_parameters():
             groups[group_of(name, parameter)].append(parameter)

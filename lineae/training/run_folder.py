@@ -93,12 +93,8 @@ class Run:
         return unpickle(self.state_file)
 
     def write_state(self, state: Mapping[str, Any]) -> None:
-        problem = "cannot be written; free some space, and resume from the last saved epoch"
-        with (
-            atomic(path := self.state_file) as draft,
-            wrap_errors(path, problem, OSError, RuntimeError),
-            draft.open("wb") as file,
-        ):
+        path, problem = self.state_file, "cannot be written; free some space, and resume from the last saved epoch"
+        with atomic(path) as draft, wrap_errors(path, problem, OSError, RuntimeError), draft.open("wb") as file:
             torch.save(state, file)
 
     def prune_renders(self, keep: int) -> None:

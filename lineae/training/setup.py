@@ -68,9 +68,7 @@ def _assembled(config: TrainConfig, network: Network, data: TrainingData, manife
     for split in validation.values():
         objective.for_selection(split)
     teacher = objective.teacher_file and sha256(objective.teacher_file)
-    require(
-        manifest.setdefault("teacher_sha256", teacher) == teacher, "the teacher's file has changed since the run began"
-    )
+    require(manifest.setdefault("teacher_sha256", teacher) == teacher, "the teacher has changed since the run began")
     return Setup(config, objective, data.training, validation, validation.get(chosen), manifest)
 
 # %% ../../nbs/training/18_setup.ipynb #7cfeebf2
@@ -89,22 +87,16 @@ def new_setup(options: Row, changes: Row, ranks: Ranks) -> Setup:
     data = gather(config.data, validate=not config.run.skip_eval)
     network, origin = start.network(start.model(changes, data.class_names))
     libraries = {"lineae": lineae.__version__} | versions("torch", "numpy", "opencv-python", "opencv-python-headless")
-    manifest = {
-        "data": data.record,
-        "start": origin,
-        "ranks": ranks.count,
-        "hardware": hardware_name(str(ranks.device)),
-    }
-    return _assembled(config, network, data, manifest | {"versions": libraries})
+    machine = {"ranks": ranks.count, "hardware": hardware_name(str(ranks.device)), "versions": libraries}
+    return _assembled(config, network, data, {"data": data.record, "start": origin} | machine)
 
 # %% ../../nbs/training/18_setup.ipynb #b168ff11
 def _refuse_other_data(before: list[Row], now: list[Row]) -> None:
     keys, new_keys = ([(row["role"], row["sha256"]) for row in rows] for rows in (before, now))
     differing = [row for row, key in zip(now + before, new_keys + keys) if (key in keys) != (key in new_keys)]
     which = f" ({differing[0]['data']}, {differing[0]['role']})" if differing else "'s order"
-    require(
-        keys == new_keys, f"the data{which} has changed since the run began; start a new run from its best.safetensors"
-    )
+    advice = "start a new run from its best.safetensors"
+    require(keys == new_keys, f"the data{which} has changed since the run began; {advice}")
 
 
 def resumed_setup(run: Run, options: Row, changes: Row, ranks: Ranks) -> Setup:
@@ -122,9 +114,6 @@ def resumed_setup(run: Run, options: Row, changes: Row, ranks: Ranks) -> Setup:
         require(manifest["ranks"] == ranks.count, f"had {manifest['ranks']} processes, not {ranks.count}; use as many")
     data = gather(config.data, validate=not config.run.skip_eval)
     _refuse_other_data(manifest["data"], data.record)
-    names = [
-        row["data"] for row in manifest["data"] if row["role"] == "val"
-    ]  # a moved folder keeps its name in the log
-    return _assembled(
-        config, Network(model), replace(data, validation=dict(zip(names, data.validation.values()))), manifest
-    )
+    names = [row["data"] for row in manifest["data"] if row["role"] == "val"]  # a moved folder keeps its first name
+    data = replace(data, validation=dict(zip(names, data.validation.values())))
+    return _assembled(config, Network(model), data, manifest)

@@ -30,9 +30,7 @@ class Start:
     def __init__(self, config: TrainConfig, stage: type[Objective]) -> None:
         self.config, self.stage, self.options = config, stage, (start := config.start)
         tunes = start.init_checkpoint or not (start.variant or start.init_backbone_checkpoint)
-        require(
-            tunes or start.stage == "detector", f"stage={start.stage} builds on a trained model; give init_checkpoint"
-        )
+        require(tunes or start.stage == "detector", f"stage={start.stage} needs a trained model as init_checkpoint")
         self.pretrained: Pretrained = "all" if tunes else "backbone" if start.pretrained else "nothing"
         checkpoint = start.init_checkpoint or start.init_backbone_checkpoint
         self.file = locate(checkpoint) if tunes or checkpoint else None
@@ -82,7 +80,5 @@ def _inherited(source: Network, model: ModelConfig) -> dict[str, Tensor]:
     dropped = "decoder.quality." if same_head else "decoder."  # a quality head judged the old weights
     rows = class_indices(model.class_names, known.class_names).clip(min=0).tolist()
     rows += [len(known.class_names)] * known.decoder.spare_logit
-    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped)}
-    return {
-        name: tensor[rows] if "class_head" in name or "hint_embed" in name else tensor for name, tensor in kept.items()
-    }
+    tensors |= {name: tensor[rows] for name, tensor in tensors.items() if "class_head" in name or "hint_embed" in name}
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped)}

@@ -47,7 +47,8 @@ class TrainState:
     """The state of one process of a run, at its start."""
 
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        self.config, self.ranks, config, network = setup.config, ranks, setup.config, setup.objective.network
+        config, network = setup.config, setup.objective.network
+        self.config, self.ranks = config, ranks
         self.objective = setup.objective.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimiser = Optimiser(self.objective, ranks.device)
         self.average = MovingAverage(network, config.optimiser.ema_decay) if config.optimiser.use_ema else None
@@ -82,10 +83,8 @@ class TrainState:
         if (trainable := sum(weight.requires_grad for weight in self.objective.parameters())) != self.trainable:
             self.optimiser.attach()
             wrap: Any = Graphed if self.graphed else partial  # new graphs, since the old ones train other weights
-            self.backward, self.update = (
-                wrap(partial(backward, self.objective, self.optimiser)),
-                wrap(self.optimiser.update),
-            )
+            self.backward = wrap(partial(backward, self.objective, self.optimiser))
+            self.update = wrap(self.optimiser.update)
             self.trainable = trainable
 
     def take_step(self, batches: Iterator[Batch]) -> Logged:

@@ -66,18 +66,17 @@ class TeacherCache:
                 file.unlink(missing_ok=True)
 
 # %% ../../nbs/training/15_teacher.ipynb #f4154456
+_OUTPUTS = [f"teacher_{name}" for name in ("lines", "logits", "classes", "map_0", "map_1", "map_2")]  # as cached
+
+
 @torch.no_grad()
 def _infer(network: Network, options: DistillOptions, images: Tensor) -> dict[str, Tensor]:
     levels = F.interpolate(images.permute(0, 3, 1, 2).float(), network.config.inference.input_size, mode="bilinear")
     output = network(normalise(levels, network.config), trace=options.feature_weight > 0)
     logits, classes = output.logits.max(-1)
     logits, best = logits.topk(min(options.top_k, logits.shape[1]))
-    found = {
-        "teacher_lines": take(output.lines, best),
-        "teacher_logits": logits,
-        "teacher_classes": classes.gather(1, best),
-    }
-    return found | {f"teacher_map_{level}": map for level, map in enumerate(output.features or [])}
+    found = take(output.lines, best), logits, classes.gather(1, best), *(output.features or [])
+    return dict(zip(_OUTPUTS, found))
 
 
 class Teacher:
@@ -103,10 +102,8 @@ class Teacher:
         self.infer = Graphed(self.infer) if on_gpu and graphed else self.infer
         if options.teacher_cache_dir:
             setting = precision, hardware_name(str(device)), torch.__version__, options.top_k
-            key, limit = (
-                fingerprint(sha256(self.path), setting, options.feature_weight > 0),
-                options.teacher_cache_max_gb * 1e9,
-            )
+            key = fingerprint(sha256(self.path), setting, options.feature_weight > 0)
+            limit = options.teacher_cache_max_gb * 1e9
             self.cache = TeacherCache(as_path(options.teacher_cache_dir), key, limit, options.teacher_cache_read_only)
 
     def _cached(self, cache: TeacherCache, images: Tensor) -> dict[str, Tensor]:
@@ -120,5 +117,5 @@ class Teacher:
 
     def __call__(self, images: Tensor) -> TeacherTargets:
         outputs = self._cached(self.cache, images) if self.cache else self.infer(images)
-        maps = [outputs[name] for name in sorted(outputs) if name.startswith("teacher_map")]
-        return TeacherTargets(outputs["teacher_lines"], outputs["teacher_logits"], outputs["teacher_classes"], maps)
+        lines, logits, classes, *maps = (outputs[name] for name in _OUTPUTS if name in outputs)
+        return TeacherTargets(lines, logits, classes, maps)

@@ -25,11 +25,8 @@ from .recipes import RECIPES
 
 # %% ../../nbs/training/13_validation.ipynb #a2ebc9dd
 def _losses(found: Detections, split: Split, index: int) -> list[float]:
-    lines, classes = (
-        torch.tensor(true_fractions(split, index)).float(),
-        torch.tensor(split[index].labels.classes).long(),
-    )
-    targets = Targets(lines[None], classes[None], torch.ones(1, len(lines)))
+    lines, classes = torch.tensor(true_fractions(split, index)), torch.tensor(split[index].labels.classes)
+    targets = Targets(lines.float()[None], classes.long()[None], torch.ones(1, len(lines)))
     logits = torch.full((len(found.scores), len(split.class_names)), -100.0)
     logits[range(len(logits)), found.classes] = torch.tensor(found.scores).logit(1e-7)
     predictions = Predictions(torch.tensor(found.lines)[None], logits[None])
@@ -39,9 +36,8 @@ def _losses(found: Detections, split: Split, index: int) -> list[float]:
 # %% ../../nbs/training/13_validation.ipynb #bc79ae14
 def validation_detector(network: Network, device: torch.device, config: TrainConfig, **settings: Any) -> Detector:
     """A detector for a copy of the network as it is now."""
-    return load(
-        network, device, "torch-eager", precision="fp32", batch_size=config.validation.batch_size_val, **settings
-    )
+    batch_size = config.validation.batch_size_val
+    return load(network, device, "torch-eager", precision="fp32", batch_size=batch_size, **settings)
 
 
 def validate(detector: Detector, split: Split, ranks: Ranks) -> dict[str, float]:
