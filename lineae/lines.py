@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .core import Array, LineaeError, PathLike, atomic
+from .core import Array, PathLike, Row, as_path, atomic, require
 from .geometry.segments import angles, lengths
 from .geometry.shapes import LINES, Geometry
-from .io.images import encode_image, read_image, resize, write_image
+from .io.images import encode_image, read_image, shrink_to, write_image
 from .viz import PALETTE, draw
 
 if TYPE_CHECKING:
@@ -26,18 +26,31 @@ if TYPE_CHECKING:
 # %% ../nbs/02_lines.ipynb #86990ec3
 @dataclass(frozen=True, eq=False, repr=False)
 class Lines:
-    """Segments in the pixels of the upright source image, best first. Index it as you would an array."""
+    """The line segments of one image, best first. Index it with a number, a slice or a mask, as you would an array.
 
-    xyxy: Array  # [N, 4]
-    scores: Array  # [N], from 0 to 1
-    classes: Array  # [N], indices into `class_names`
+    Attributes:
+        xyxy: The [N, 4] coordinates x1, y1, x2, y2, in pixels of the upright source image.
+        scores: The [N] confidences, from 0 to 1.
+        classes: The [N] indices into `class_names`.
+        width: The width of the image, in pixels.
+        height: The height of the image, in pixels.
+        class_names: The names of the model's classes.
+        source: The file or camera that the image came from, if any.
+        frame: The number of the frame, if the image came from a video.
+        image: The file or the pixels to draw on. Without one, the lines are drawn on white.
+        geometry: Whether the four numbers of a row are a line or the diagonal of a box.
+    """
+
+    xyxy: Array
+    scores: Array
+    classes: Array
     width: int
     height: int
     class_names: tuple[str, ...] = ("line",)
-    source: str | None = None  # the file or camera
-    frame: int | None = None  # the place in a video
-    image: Path | Array | None = None  # what to draw on; white if None
-    geometry: Geometry = LINES  # what the four numbers of a row mean
+    source: str | None = None
+    frame: int | None = None
+    image: Path | Array | None = None
+    geometry: Geometry = LINES
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -47,72 +60,75 @@ class Lines:
         return replace(self, xyxy=self.xyxy[rows], scores=self.scores[rows], classes=self.classes[rows])
 
     def __iter__(self) -> Iterator["Lines"]:
-        return (self[row : row + 1] for row in range(len(self)))
+        return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<{len(self)} lines in a {self.width}x{self.height} image>"
 
     @property
     def lengths(self) -> Array:
-        """In pixels."""
+        """The length of each line, in pixels."""
         return lengths(self.xyxy)
 
     @property
     def angles(self) -> Array:
-        """Degrees in [0, 180), anticlockwise from the horizontal."""
+        """The angle of each line, in degrees from 0 up to 180, anticlockwise from the horizontal."""
         return angles(self.xyxy)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The record that `lineae predict --json` writes."""
+    def to_dict(self) -> Row:
+        """The lines as plain lists and numbers, in the record that `lineae predict --json` writes."""
         place = {"source": self.source} | ({} if self.frame is None else {"frame": self.frame})
         lines, scores = self.xyxy.astype(float).round(3).tolist(), self.scores.astype(float).round(6).tolist()
-        found = {"lines": lines, "scores": scores, "classes": self.classes.tolist()}
-        return place | {"width": self.width, "height": self.height} | found
+        detections = {"lines": lines, "scores": scores, "classes": self.classes.tolist()}
+        return place | {"width": self.width, "height": self.height} | detections
 
     def draw(self, width: int | None = None, endpoints: bool = False) -> Array:
-        """The image with the lines on it, as RGB."""
-        return draw(_background(self), *_strokes(self), width=width, endpoints=endpoints)
+        """Draw the lines on a copy of the image, and return it as an RGB array.
+
+        Args:
+            width: The thickness of the lines in pixels. By default it grows with the size of the image.
+            endpoints: Whether to mark each line's first end in blue and its second end in yellow.
+        """
+        strokes, classes = self.geometry.strokes(self.xyxy, self.classes)
+        return draw(self._background(), strokes, classes, width=width, endpoints=endpoints)
 
     def plot(self, axes: "Axes | None" = None, **style: Any) -> "Axes":
-        """Show the image and its lines in Matplotlib; `style` goes to a `LineCollection`."""
-        return _plot(self, axes, style)
+        """Show the image and its lines with Matplotlib, and return the axes.
+
+        Args:
+            axes: The axes to draw in. By default a new figure is made.
+            **style: Properties of a Matplotlib `LineCollection`, such as `color` or `linewidth`.
+        """
+        import matplotlib.pyplot as plt
+        from matplotlib.collections import LineCollection
+
+        axes = axes or plt.subplots()[1]
+        axes.imshow(self._background(), extent=(0, self.width, self.height, 0))
+        strokes, classes = self.geometry.strokes(self.xyxy, self.classes)
+        segments = LineCollection(list(strokes.reshape(-1, 2, 2)), color=PALETTE[classes % len(PALETTE)] / 255)
+        segments.set(**style)
+        axes.add_collection(segments, autolim=False)
+        axes.set_axis_off()
+        return axes
 
     def save(self, path: PathLike) -> None:
-        """Write the record to a `.json` file, or the drawing to an image file."""
-        if self.source and Path(path).resolve() == Path(self.source).resolve():
-            raise LineaeError(f"{path}: is the source of these lines; save them under another name")
+        """Write the lines as JSON, or the image with the lines drawn on it. The source image is never overwritten.
+
+        Args:
+            path: The file to write. Its suffix, such as `.json`, `.png` or `.jpg`, chooses the format.
+        """
+        is_source = self.source and as_path(path).resolve() == as_path(self.source).resolve()
+        require(not is_source, f"{path}: is the source of these lines; save them under another name")
         if Path(path).suffix.lower() in (".json", ".jsonl"):
             with atomic(path) as draft:
                 draft.write_text(json.dumps(self.to_dict()) + "\n", encoding="utf-8")
         else:
             write_image(path, self.draw())
 
+    def _background(self) -> Array:
+        return np.full((self.height, self.width, 3), 255, np.uint8) if self.image is None else read_image(self.image)
+
     def _repr_jpeg_(self) -> bytes:
-        scale = min(1, 900 / max(self.width, self.height))
-        preview = resize(_background(self), max(1, round(self.height * scale)), max(1, round(self.width * scale)))
-        strokes, classes = _strokes(self)
-        return encode_image(draw(preview, strokes * scale, classes), ".jpg")
-
-# %% ../nbs/02_lines.ipynb #e93c8d50
-def _strokes(lines: Lines) -> tuple[Array, Array]:
-    return lines.geometry.strokes(lines.xyxy, lines.classes)
-
-
-def _background(lines: Lines) -> Array:
-    if lines.image is None:
-        return np.full((lines.height, lines.width, 3), 255, np.uint8)
-    return read_image(lines.image)
-
-
-def _plot(lines: Lines, axes: "Axes | None", style: dict[str, Any]) -> "Axes":
-    import matplotlib.pyplot as plt
-    from matplotlib.collections import LineCollection
-
-    axes = axes or plt.subplots()[1]
-    axes.imshow(_background(lines), extent=(0, lines.width, lines.height, 0))
-    strokes, classes = _strokes(lines)
-    segments = LineCollection(list(strokes.reshape(-1, 2, 2)), color=PALETTE[classes % len(PALETTE)] / 255)
-    segments.set(**style)
-    axes.add_collection(segments, autolim=False)
-    axes.set_axis_off()
-    return axes
+        preview = shrink_to(self._background(), 900)
+        scale = max(preview.shape[:2]) / max(self.width, self.height)
+        return encode_image(draw(preview, *self.geometry.strokes(self.xyxy * scale, self.classes)), ".jpg")

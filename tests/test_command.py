@@ -13,7 +13,8 @@ from lineae.data.formats.coco import annotation_file, image_folder, write_coco
 from lineae.data.split import Labels, Record, Split
 from lineae.geometry.segments import nearest
 from lineae.io.images import read_image, write_image
-from lineae.io.sources import VideoWriter, read_frames
+from lineae.io.sources import read_frames
+from lineae.io.video import VideoWriter
 
 
 def records(path):

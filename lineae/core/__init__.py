@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/09_package.ipynb #65784d15
-from .errors import NEWER_RELEASE, LineaeError, require, unknown, wrap_errors
+from .errors import NEWER_RELEASE, LineaeError, refuse_newer, require, unknown, wrap_errors
 from lineae.core.files import (
     ASSETS,
     atomic,

@@ -11,26 +11,41 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..core import PathLike, atomic, read_json, refuse_filled, require, sha256, write_json
+from lineae.core import (
+    PathLike,
+    Row,
+    as_path,
+    atomic,
+    read_json,
+    refuse_filled,
+    refuse_newer,
+    require,
+    sha256,
+    write_json,
+)
 from .formats.coco import annotation_file, image_folder, write_coco
 from .split import Labels, Record, Split
 
 # %% ../../nbs/data/06_annotations.ipynb #05770355
+def _read_edit(file: Path) -> Row:
+    edit = read_json(file)
+    refuse_newer(file, edit.get("format"))
+    return edit
+
+
 class Annotations:
     """The data set in `folder`, which must be new or one that was annotated here before."""
 
     def __init__(self, folder: PathLike, class_names: Sequence[str], exif: bool = True) -> None:
-        self.folder, self.edits, self.exif = Path(folder), Path(folder) / "edits", exif
+        self.folder, self.edits, self.exif = as_path(folder), as_path(folder) / "edits", exif
         if not self.edits.is_dir():
             refuse_filled(self.folder)
-        stored = [read_json(file) for file in self.edits.glob("[!.]*.json")]
-        require(
-            all(edit["exif"] == exif for edit in stored),
-            f"{folder}: was annotated from another kind of source; choose a new folder",
-        )
+        stored = [_read_edit(file) for file in self.edits.glob("[!.]*.json")]
+        is_alike = all(edit["exif"] == exif for edit in stored)
+        require(is_alike, f"{folder}: was annotated from another kind of source; choose a new folder")
         self.class_names = list(dict.fromkeys([*class_names, *(name for edit in stored for name in edit["classes"])]))
 
-    def _labels(self, edit: dict[str, list[object]]) -> Labels:
+    def _labels(self, edit: Row) -> Labels:
         self.class_names += {str(name): 0 for name in edit["classes"] if name not in self.class_names}
         return Labels.of(edit["lines"], [self.class_names.index(str(name)) for name in edit["classes"]], edit["scores"])
 
@@ -40,7 +55,7 @@ class Annotations:
     def get(self, key: str) -> Labels | None:
         """An image's lines, if it has been worked on."""
         file = self.edits / f"{key}.json"
-        return self._labels(read_json(file)) if file.exists() else None
+        return self._labels(_read_edit(file)) if file.exists() else None
 
     def put(self, key: str, image: Path, size: tuple[int, int], labels: Labels) -> None:
         """Keep an image's lines, and a copy of the image."""
@@ -48,16 +63,14 @@ class Annotations:
         if not (copy := image_folder(self.folder, "train") / f"{image.stem[:100]}_{key[:8]}{image.suffix}").exists():
             with atomic(copy) as draft:
                 shutil.copyfile(image, draft)
-        lines = {
-            "lines": labels.lines.tolist(),
-            "scores": labels.scores.tolist(),
-            "classes": [self.class_names[k] for k in labels.classes],
-        }
-        write_json(self.edits / f"{key}.json", {"picture": copy.name, "size": size, "exif": self.exif} | lines)
+        names = [self.class_names[kind] for kind in labels.classes]
+        lines = {"lines": labels.lines.tolist(), "scores": labels.scores.tolist(), "classes": names}
+        head = {"format": 1, "picture": copy.name, "size": size, "exif": self.exif}
+        write_json(self.edits / f"{key}.json", head | lines)
 
     def save(self) -> Split:
         """Write the annotation file, from every image that has been worked on."""
-        images, edits = image_folder(self.folder, "train"), map(read_json, sorted(self.edits.glob("[!.]*.json")))
+        images, edits = image_folder(self.folder, "train"), map(_read_edit, sorted(self.edits.glob("[!.]*.json")))
         records = [Record(images / edit["picture"], tuple(edit["size"]), self._labels(edit)) for edit in edits]
         require(records, "there is nothing to save yet: edit or confirm an image first")
         split = Split.of(records, self.folder, self.class_names, self.exif)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core import PathLike, atomic_folder, claim, require, unknown, wrap_errors
+from ..core import PathLike, as_path, atomic_folder, claim, require, unknown, wrap_errors
 from .checks import Inspected, hold_out, inspect, summarise
 from .formats.coco import annotation_file, image_folder, write_coco
 from .formats.foreign import read_foreign
@@ -23,7 +23,7 @@ from ..weights.downloads import download, manifest
 # %% ../../nbs/data/04_convert.ipynb #2d0c30b4
 def write_dataset(splits: Mapping[str, Split], output: PathLike) -> None:
     """Copy the `"train"` and `"val"` splits into a new folder."""
-    with atomic_folder(Path(output)) as root:
+    with atomic_folder(output) as root:
         for part, split in splits.items():
             folder = image_folder(root, part)
             paths = [shutil.copyfile(path, claim(folder / Path(path).name)) for path in split.paths]
@@ -42,18 +42,26 @@ def with_validation(whole: Inspected, share: float, seed: int) -> dict[str, Spli
 def convert(
     source: PathLike, output: PathLike, image_dir: PathLike | None = None, val_share: float = 0.1, seed: int = 0
 ) -> dict[str, Any]:
-    """Turn labels of any known kind into a data set. Returns the tool, the splits' figures and what was left out."""
-    tool, splits, left_out = read_foreign(Path(source), Path(image_dir) if image_dir else None, accept_endpoints=True)
+    """Make a data set in our layout from COCO, LabelMe, CVAT, HAWP, L-CNN or YOLO labels.
+
+    Args:
+        source: A label file, or a folder of them.
+        output: The folder to write, which must be new or empty.
+        image_dir: The folder of the images, if they are not near the labels.
+        val_share: The share of the images to set aside for validation, if the source has no validation split.
+        seed: The seed that chooses those images.
+
+    Returns:
+        The `tool` that was recognised, the figures of the `splits`, and counts of what was `left_out`.
+    """
+    tool, splits, left_out = read_foreign(source, image_dir, accept_endpoints=True)
     others = f", only {dict(left_out)}" if left_out else ""
     require(any(len(split.labels.lines) for split in splits.values()), f"{source}: holds no lines{others}")
     checked = {part: inspect(split) for part, split in splits.items()}
     splits = splits if "val" in splits else with_validation(checked["train"], val_share, seed)
     write_dataset(splits, output)
-    return {
-        "tool": tool,
-        "splits": {part: summarise(split) for part, split in splits.items()},
-        "left_out": dict(left_out),
-    }
+    figures = {part: summarise(split) for part, split in splits.items()}
+    return {"tool": tool, "splits": figures, "left_out": dict(left_out)}
 
 # %% ../../nbs/data/04_convert.ipynb #41bc691d
 def get_dataset(name: str, folder: PathLike = "data") -> Path:
@@ -61,7 +69,7 @@ def get_dataset(name: str, folder: PathLike = "data") -> Path:
     known = manifest()["datasets"]
     if name not in known:
         raise unknown("data set", name, known)
-    if not (target := Path(folder) / f"{name}_processed").exists():
+    if not (target := as_path(folder) / f"{name}_processed").exists():
         archive = download(known[name])
         with atomic_folder(target) as draft, wrap_errors(archive, "is not a whole archive", zipfile.BadZipFile):
             with zipfile.ZipFile(archive) as content:

@@ -7,6 +7,7 @@ __all__ = ['Part', 'PARTS', 'Datasets', 'dataset_name', 'read_splits', 'read_spl
 
 # %% ../../nbs/data/01_dataset.ipynb #90990bf4
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..core import LineaeError, PathLike, require, wrap_errors
+from ..core import LineaeError, PathLike, as_path, require, wrap_errors
 from ..core.registry import registered
 from .formats.coco import annotation_file, image_folder, read_coco
 from .formats.foreign import read_foreign
@@ -28,11 +29,10 @@ def _read_packed(root: Path) -> Split:
     with wrap_errors(file, "is not a packed label file"), np.load(file) as packed:
         names, ends = packed["names"], np.cumsum(packed["counts"])[:-1]
         lines, scores = np.split(packed["lines"] / 4096, ends), np.split(packed["scores"] / 255, ends)
-    paths = [root / "images" / str(name) for name in names]
-    records = (
-        Record(path, size, Labels.of(fractions * (size * 2), 0, soft))
-        for path, size, fractions, soft in zip(paths, (image_size(p, exif=False) for p in paths), lines, scores)
-    )
+    records = []
+    for name, fractions, confidences in zip(names, lines, scores):
+        size = image_size(path := root / "images" / str(name), exif=False)
+        records.append(Record(path, size, Labels.of(fractions * (size * 2), 0, confidences)))
     return replace(Split.of(records, file), model_labelled=True)
 
 # %% ../../nbs/data/01_dataset.ipynb #aa291b47
@@ -42,7 +42,7 @@ PARTS: tuple[Part, ...] = ("train", "val")
 
 def dataset_name(source: PathLike) -> str:
     """What a data set is called in logs: its folder's name, in lower case and without `_processed`."""
-    return Path(os.path.abspath(source)).stem.lower().removesuffix("_processed")
+    return Path(os.path.abspath(as_path(source))).stem.lower().removesuffix("_processed")
 
 
 def _reader(root: Path) -> Callable[[Part], Split | None]:
@@ -56,7 +56,7 @@ def _reader(root: Path) -> Callable[[Part], Split | None]:
 
 def read_splits(source: PathLike, parts: Iterable[Part] = PARTS) -> Iterator[tuple[Part, Split]]:
     """Those of the `parts` that have images, each read when it is reached. A set that is not split is `"train"`."""
-    root = Path(source).expanduser()
+    root = as_path(source)
     require(root.exists(), f"{source}: no such data set")
     read = _reader(root)
     return ((part, replace(split, name=dataset_name(root))) for part in parts if (split := read(part)))
@@ -68,7 +68,14 @@ def read_split(source: PathLike, *parts: Part) -> Split | None:
 
 
 def evaluation_split(source: PathLike) -> Split:
-    """The images to score a model on: the validation split, or the whole of a set that has none."""
+    """Read the images and labels that a model is scored on: the validation split, or all of a data set that has none.
+
+    Args:
+        source: A data set's folder, or a label file of another tool.
+
+    Returns:
+        A sequence of records, each with an image's `path`, `size` and `labels`. Its method `image(i)` reads the pixels.
+    """
     split = read_split(source, "val", "train")
     if not split:
         raise LineaeError(f"{source}: has no images")
@@ -78,17 +85,17 @@ def evaluation_split(source: PathLike) -> Split:
 Datasets = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 
 
+def _named(source: PathLike) -> tuple[str, PathLike]:
+    name, equals, path = os.fspath(source).partition("=")
+    return (name, path) if equals and not as_path(source).exists() else (dataset_name(source), source)
+
+
 def named_sources(data: Datasets) -> dict[str, Path]:
     """Each data set's name and path."""
-    pairs = list(data.items()) if isinstance(data, Mapping) else []
-    for source in [] if isinstance(data, Mapping) else [data] if isinstance(data, str | os.PathLike) else data:
-        name, equals, path = os.fspath(source).partition("=")
-        pairs.append((name, path) if equals and not Path(source).exists() else (dataset_name(source), source))
-    names = [name for name, _ in pairs]
-    require(names, "no data set was given")
-    for name in names:
-        require(names.count(name) == 1, f"two data sets are called {name!r}; name them, as in first=PATH second=PATH")
-        require(
-            name.strip(".") and not set(name) & set("/\\"), f"{name!r} cannot name a data set, as it cannot a folder"
-        )
-    return {name: Path(path).expanduser() for name, path in pairs}
+    data = [data] if isinstance(data, str | os.PathLike) else data
+    pairs = list(data.items() if isinstance(data, Mapping) else map(_named, data))
+    require(pairs, "no data set was given")
+    for name, count in Counter(name for name, _ in pairs).items():
+        require(count == 1, f"two data sets are called {name!r}; name them, as in first=PATH second=PATH")
+        require(name.strip(".") and not set(name) & set("/\\"), f"the data set name {name!r} cannot name a folder")
+    return {name: as_path(path) for name, path in pairs}

@@ -85,10 +85,8 @@ class Split:
         starts = np.cumsum([len(part.lines) for part in parts])
         flat = Labels(*(np.concatenate(column) for column in zip(*parts)))
         name = origin.resolve().name.removesuffix("_processed")
-        class_names = [unicodedata.normalize("NFC", kind).strip() for kind in class_names]  # they are matched as text
-        return cls(
-            name, origin, tuple(class_names), exif, paths, np.array(sizes, int).reshape(-1, 2), starts, flat, geometry
-        )
+        kinds = tuple(unicodedata.normalize("NFC", kind).strip() for kind in class_names)  # they are matched as text
+        return cls(name, origin, kinds, exif, paths, np.array(sizes, int).reshape(-1, 2), starts, flat, geometry)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -96,9 +94,8 @@ class Split:
     def __getitem__(self, index: int) -> Record:
         index = range(len(self))[index]
         width, height = self.sizes[index].tolist()
-        return Record(
-            Path(self.paths[index]), (width, height), self.labels.where(slice(*self.starts[index : index + 2]))
-        )
+        rows = slice(*self.starts[index : index + 2])
+        return Record(Path(self.paths[index]), (width, height), self.labels.where(rows))
 
     def __repr__(self) -> str:
         return f"<{self.name}: {len(self)} images, {len(self.labels.lines)} lines>"
@@ -124,9 +121,8 @@ class Split:
     def digest(self) -> str:
         """A hash of the file names, sizes and labels, which does not depend on where the data set lies."""
         names = repr(([Path(path).name for path in self.paths], self.class_names, self.exif)).encode()
-        return hashlib.sha256(
-            b"".join([names, *map(np.ndarray.tobytes, (self.sizes, self.starts, *self.labels))])
-        ).hexdigest()
+        arrays = (values.tobytes() for values in (self.sizes, self.starts, *self.labels))
+        return hashlib.sha256(b"".join([names, *arrays])).hexdigest()
 
 # %% ../../nbs/data/00_split.ipynb #ec066b35
 def class_indices(names: Sequence[str], known: Sequence[str]) -> Array:
@@ -169,6 +165,5 @@ def as_truth(split: Split, names: Sequence[str]) -> Split:
     """The labels to score a model with these classes against."""
     kept = split.labels.scores >= CONFIDENT
     starts = np.concatenate([[0], np.cumsum(kept)])[split.starts]
-    if not kept.any():
-        raise LineaeError(f"{split.origin}: has no labelled lines to score against")
+    require(kept.any(), f"{split.origin}: has no labelled lines to score against")
     return with_classes(replace(split, starts=starts, labels=split.labels.where(kept)), names)

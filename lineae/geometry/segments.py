@@ -57,9 +57,7 @@ def long_axis(outline: Array) -> Array:
     origin = outline.mean(0)
     here = outline - origin
     there = np.roll(here, -1, 0)
-    areas = (
-        here[:, 0] * there[:, 1] - here[:, 1] * there[:, 0]
-    )  # twice those of the triangles that fan out from the origin
+    areas = here[:, 0] * there[:, 1] - here[:, 1] * there[:, 0]  # doubled, of the triangles around the origin
     if abs(areas.sum()) < 1e-9:
         centre, spread = np.zeros(2), here.T @ here
     else:

@@ -20,7 +20,8 @@ from tqdm.auto import tqdm
 
 from ..core import LineaeError, PathLike, atomic, claim, require, wrap_errors
 from ..io.images import cv2, encode_image
-from ..io.sources import MEDIA_SUFFIXES, Frame, Item, Source, VideoWriter, count_frames, expand
+from ..io.sources import MEDIA_SUFFIXES, Frame, Item, Source, count_frames, expand
+from ..io.video import VideoWriter
 from ..lines import Lines
 from .detector import Detector, Selection
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 
-from ..core import PathLike, atomic, require, wrap_errors
+from ..core import PathLike, as_path, atomic, require, wrap_errors
 from ..core.config import ModelConfig, from_metadata, to_metadata
 from ..models.network import Network, assemble
-from .published import read_published, unpickle
+from .downloads import read_metadata
+from .published import read_checkpoint, read_published
 
 # %% ../../nbs/weights/01_store.ipynb #a7956b15
 def save_weights(network: Network, path: PathLike, half: bool = False, notes: Mapping[str, Any] | None = None) -> None:
@@ -28,7 +28,7 @@ def save_weights(network: Network, path: PathLike, half: bool = False, notes: Ma
     require(is_whole, "a fused network cannot be saved; save the one that `read_network` gives")
     tensors = {}
     for name, tensor in network.state_dict().items():
-        fits_half = half and tensor.ndim > 1 and tensor.abs().max() < 6e4  # vectors are few, and variances overflow
+        fits_half = half and tensor.ndim > 1 and tensor.abs().max() < 6e4
         tensors[name] = tensor.to("cpu", torch.float16 if fits_half else tensor.dtype).contiguous()
     metadata = to_metadata(network.config) | {"lineae_notes": json.dumps(notes or {})}
     with atomic(path) as draft:
@@ -37,21 +37,18 @@ def save_weights(network: Network, path: PathLike, half: bool = False, notes: Ma
 
 def read_network(path: PathLike, variant: str | None = None) -> Network:
     """The network in one of our files or in a published checkpoint: unfused, in FP32, on the CPU."""
+    path = as_path(path)
     with wrap_errors(path, "is damaged, or not a weights file"):
-        if Path(path).suffix.lower() != ".safetensors":
-            config, tensors = read_published(unpickle(path), variant)
-            # Copies, so that the network does not depend on a mapped file that may be rewritten.
-            return assemble(config, {name: tensor.clone() for name, tensor in tensors.items()})
-        with safe_open(path, "pt") as file:
-            stated = from_metadata(file.metadata() or {})
-            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
-        return assemble(stated, tensors) if stated else assemble(*read_published(tensors, variant))
+        if config := from_metadata(read_metadata(path)):
+            tensors = load_file(path)
+        else:
+            config, tensors = read_published(read_checkpoint(path), variant)
+        # These are copies, so that the network does not depend on a mapped file that may be rewritten.
+        return assemble(config, {name: tensor.clone() for name, tensor in tensors.items()})
 
 
 def read_config(path: PathLike) -> ModelConfig:
     """A checkpoint's config. Our files state it, so their tensors are not read."""
-    stated = None
-    if Path(path).suffix.lower() == ".safetensors":
-        with wrap_errors(path, "is damaged, or not a weights file"), safe_open(path, "pt") as file:
-            stated = from_metadata(file.metadata() or {})
+    with wrap_errors(path, "is damaged, or not a weights file"):
+        stated = from_metadata(read_metadata(path))
     return stated or read_network(path).config

@@ -9,11 +9,10 @@ __all__ = ['with_line', 'touched', 'Editor', 'Annotator']
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ..core import Array, PathLike, require
+from ..core import Array, PathLike, Row, require
 from ..data.annotations import Annotations
 from ..data.gallery import open_gallery
 from ..data.split import Labels, renumbered
@@ -86,7 +85,15 @@ class Editor(Panel):
 
 # %% ../../nbs/widgets/04_annotator.ipynb #8e872f20
 class Annotator(Editor):
-    """Labels `photos` into the folder `output`. A data set's own labels take the place of the model's."""
+    """Label images by correcting a model's lines, and save them as a data set.
+
+    Args:
+        photos: A folder, a pattern or an image, or a data set whose labels to correct. The default is synthetic scenes.
+        output: The folder of the new data set. Give the same one again to continue.
+        classes: The names of the classes to label, in addition to those of the model or the data set.
+        model: The detector, weights file or published name that proposes lines. The default is the bundled model.
+        threshold: The lowest score of a line that is proposed.
+    """
 
     def __init__(
         self,
@@ -105,41 +112,49 @@ class Annotator(Editor):
             self.start_names = tuple(classes)
         names = [*classes, *self.start_names]
         super().__init__(Annotations(output, names, exif=self.split.exif if self.split else True))
-        self.canvas = Canvas(self.hear, side=760, editable=True)
-        self.kind = w.Dropdown(
-            options=list(zip(self.store.class_names, range(len(self.store.class_names)))), layout={"width": "140px"}
-        )
-        self.watch(self.kind, self.set_class)
+        self.canvas = Canvas(self.guard()(self.respond), side=760, editable=True)
+        kinds = {name: kind for kind, name in enumerate(self.store.class_names)}
+        self.kind = self.watch(w.Dropdown(options=[*kinds.items()], layout={"width": "140px"}), self.set_class)
         actions = {"undo": (self.undo, "Z"), "delete": (self.delete, "Delete"), "drop unconfirmed": (self.drop, "X")}
         actions |= {"confirm all": (self.confirm_all, "Enter"), "save": (self.save, "S")}
-        self.shortcuts = {key.lower(): action for action, key in actions.values()} | {
-            "backspace": self.delete,
-            "c": self.confirm,
-        }
+        self.shortcuts = {key.lower(): action for action, key in actions.values()}
+        self.shortcuts |= {"backspace": self.delete, "c": self.confirm}
         buttons = (self.button(label, action, key) for label, (action, key) in actions.items())
-        key = w.HTML(legend({f"{number + 1} {name}": number for number, name in enumerate(self.store.class_names)}))
-        self.children = (
-            bar(self.pager(len(self.gallery), self.show), self.kind, *buttons),
-            self.canvas,
-            bar(key, self.caption),
-            self.error,
-        )
-        self.guarded(self.show)()
+        key = w.HTML(legend({f"{kind + 1} {name}": kind for name, kind in kinds.items()}))
+        controls = bar(self.pager(len(self.gallery), self.show), self.kind, *buttons)
+        self.lay_out(controls, self.canvas, bar(key, self.caption), first=self.show)
 
     def show(self) -> None:
-        index, self.key = (
-            self.page.value - 1,
-            "",
-        )  # no key until the image is read, so that no edit lands on the last one
+        self.key = ""  # until the image has been read, so that no edit is stored under the previous one
+        index = self.page.value - 1
         self.path, rgb = Path(self.gallery.paths[index]), self.gallery.image(index)
         self.key = self.store.key(self.path)
-        self.labels = self.store.get(self.key) or _first_labels(self, index, rgb)
+        self.labels = self.store.get(self.key) or self._first_labels(index, rgb)
         self.canvas.show(rgb)
         self.redraw()
 
-    def hear(self, event: dict[str, Any]) -> None:
-        with self.guard():
-            _respond(self, event)
+    def _first_labels(self, index: int, rgb: Array) -> Labels:
+        if self.detector:
+            detections = self.detector.predict(rgb, self.threshold)
+            labels = Labels.of(detections.xyxy, detections.classes, np.minimum(detections.scores, 0.99))
+        else:
+            labels = self.gallery.labels(index) or Labels.of([])
+        return renumbered(labels, self.start_names, self.store.class_names)
+
+    def respond(self, event: Row) -> None:
+        labels, key = self.labels, event.get("key", "")
+        if event["kind"] == "draw" and event["start"] != event["point"]:
+            self.change(with_line(labels, event["start"] + event["point"], self.kind.value), len(labels.lines))
+        elif event["kind"] == "move":
+            self.change(touched(labels, event["index"], end=event["end"], point=event["point"]), event["index"])
+        elif event["kind"] == "pick":
+            self.redraw(event["index"])
+        elif key.isdecimal() and 0 < int(key) <= len(self.kind.options):
+            if self.kind.value == int(key) - 1:  # the drop-down reports only a change
+                self.set_class()
+            self.kind.value = int(key) - 1
+        else:
+            self.shortcuts.get(key, lambda: self.turn_by_key(event))()
 
     def set_class(self) -> None:
         self.confirm(self.kind.value)
@@ -147,28 +162,3 @@ class Annotator(Editor):
     def save(self) -> None:
         split = self.store.save()
         self.caption.say(f"   saved {len(split)} images and {len(split.labels.lines)} lines in {self.store.folder}")
-
-# %% ../../nbs/widgets/04_annotator.ipynb #dc8ecc47
-def _first_labels(annotator: Annotator, index: int, rgb: Array) -> Labels:
-    if annotator.detector:
-        found = annotator.detector.predict(rgb, annotator.threshold)
-        labels = Labels.of(found.xyxy, found.classes, np.minimum(found.scores, 0.99))
-    else:
-        labels = annotator.gallery.labels(index) or Labels.of([])
-    return renumbered(labels, annotator.start_names, annotator.store.class_names)
-
-
-def _respond(annotator: Annotator, event: dict[str, Any]) -> None:
-    labels, key = annotator.labels, event.get("key", "")
-    if event["kind"] == "draw" and event["start"] != event["point"]:
-        annotator.change(with_line(labels, event["start"] + event["point"], annotator.kind.value), len(labels.lines))
-    elif event["kind"] == "move":
-        annotator.change(touched(labels, event["index"], end=event["end"], point=event["point"]), event["index"])
-    elif event["kind"] == "pick":
-        annotator.redraw(event["index"])
-    elif key.isdecimal() and 0 < int(key) <= len(annotator.kind.options):
-        if annotator.kind.value == int(key) - 1:
-            annotator.set_class()
-        annotator.kind.value = int(key) - 1
-    else:
-        annotator.shortcuts.get(key, lambda: annotator.turn_by_key(event))()

@@ -23,12 +23,8 @@ from .parts import DASHED, SOLID, Canvas, Panel, Text, bar, legend, png, rows_of
 def _histograms(split: Split, kind: int | None) -> bytes:
     lines = split.labels.lines if kind is None else split.labels.lines[split.labels.classes == kind]
     lines, figure = lines[:: 1 + len(lines) // 200_000], new_figure(3.2, 5)
-    columns = {
-        "lines an image": np.diff(split.starts),
-        "length, pixels": lengths(lines),
-        "angle, degrees": angles(lines),
-    }
-    for axes, (name, values) in zip(figure.subplots(3), columns.items()):
+    names = "lines per image", "length, pixels", "angle, degrees"
+    for axes, name, values in zip(figure.subplots(3), names, (np.diff(split.starts), lengths(lines), angles(lines))):
         axes.hist(values, 30, color="#2a7ab9")
         axes.set(xlabel=name, yticks=[])
         axes.spines[["top", "left", "right"]].set_visible(False)
@@ -36,39 +32,29 @@ def _histograms(split: Split, kind: int | None) -> bytes:
 
 
 class Browser(Panel):
-    """Shows a data set's `part`: `"train"` or `"val"`. With no `data`, synthetic scenes."""
+    """Step through a data set's images with their labels, as stored or as training augments them.
+
+    Args:
+        data: The data set's folder. By default, synthetic scenes are shown.
+        part: The split to show, `"train"` or `"val"`. The default is the training split, if there is one.
+    """
 
     def __init__(self, data: PathLike | None = None, part: Part | None = None) -> None:
         super().__init__()
         if not (split := open_gallery(data, part).split):
             raise LineaeError(f"{data}: has no labels to browse; look at plain photographs with `explore`")
         self.split, self.views, figures = split, 0, summarise(split)
-        self.canvas, self.caption, self.plots = (
-            Canvas(self.turn_by_key, side=480),
-            Text(),
-            w.Image(layout={"height": "450px"}),
-        )
-        self.kind = self.watch(
-            w.Dropdown(options=[("all classes", -1), *zip(split.class_names, range(len(split.class_names)))]),
-            self.choose,
-        )
-        self.recipe = self.watch(
-            w.Dropdown(options=[("as stored", ""), ("augmented: fast", "fast"), ("augmented: published", "published")]),
-            self.show,
-        )
+        self.canvas, self.caption = Canvas(self.turn_by_key, side=480), Text()
+        self.plots = w.Image(layout={"height": "450px"})
+        kinds = {"all classes": -1} | {name: kind for kind, name in enumerate(split.class_names)}
+        self.kind = self.watch(w.Dropdown(options=[*kinds.items()]), self.choose)
+        recipes = {"as stored": "", "augmented: fast": "fast", "augmented: published": "published"}
+        self.recipe = self.watch(w.Dropdown(options=[*recipes.items()]), self.show)
         counts = {f"{name}: {count}": kind for kind, (name, count) in enumerate(figures["classes"].items())}
         about = f"{len(split)} {'model-labelled ' * split.model_labelled}images, {figures['empty']} of them empty."
-        controls = bar(
-            self.pager(len(split), self.show), self.kind, self.recipe, self.button("another view", self.show)
-        )
-        self.children = (
-            controls,
-            w.HTML(f"{about} &nbsp; {legend(counts)}"),
-            bar(self.canvas, self.plots),
-            self.caption,
-            self.error,
-        )
-        self.guarded(self.choose)()
+        controls = self.pager(len(split), self.show), self.kind, self.recipe, self.button("another view", self.show)
+        summary = w.HTML(f"{about} &nbsp; {legend(counts)}")
+        self.lay_out(bar(*controls), summary, bar(self.canvas, self.plots), self.caption, first=self.choose)
 
     def choose(self) -> None:
         self.plots.value = _histograms(self.split, None if self.kind.value < 0 else self.kind.value)

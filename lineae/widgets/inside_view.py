@@ -24,7 +24,12 @@ AFTER, BEFORE, LOOKED = 0, 1, 3  # their colours
 
 
 class Inside(Panel):
-    """With no `image`, the sample photograph."""
+    """Show how the decoder arrives at a line: its proposal, each layer's correction, and where each layer looked.
+
+    Args:
+        image: A file, an array or a Pillow image. The default is the sample photograph.
+        model: A detector, a weights file or a published name. The default is the bundled model.
+    """
 
     def __init__(self, image: ImageLike = SAMPLE, model: Model = None) -> None:
         super().__init__()
@@ -32,17 +37,12 @@ class Inside(Panel):
         self.rgb = read_image(image)
         self.seen = explain(detector.network, self.rgb)
         count, layers = min(SHOWN, len(self.seen.lines)), self.seen.points.shape[1]
-        self.whole, self.close_up, self.story = Canvas(self.pick, side=520), Canvas(side=350), Text()
+        self.whole, self.close_up, self.history = Canvas(self.pick, side=520), Canvas(side=350), Text()
         self.whole.show(self.rgb)
         self.layer = self.watch(w.IntSlider(1, min=1, max=layers, description="layer"), self.show)
         key = w.HTML(legend({"before the layer": BEFORE, "where it looks": LOOKED, "after it": AFTER}))
-        self.children = (
-            bar(self.pager(count, self.show), self.layer, key),
-            bar(self.whole, self.close_up),
-            self.story,
-            self.error,
-        )
-        self.guarded(self.show)()
+        controls = bar(self.pager(count, self.show), self.layer, key)
+        self.lay_out(controls, bar(self.whole, self.close_up), self.history, first=self.show)
 
     def pick(self, event: dict[str, Any]) -> None:
         if event["kind"] == "pick" and event["index"] >= 0:
@@ -56,17 +56,12 @@ class Inside(Panel):
         self.whole.selected = row
         ends, size = lines.reshape(-1, 2), np.array(self.rgb.shape[1::-1])
         centre, reach = (ends.min(0) + ends.max(0)) / 2, 0.7 * np.ptp(ends, axis=0).max() + 0.02 * size.max()
-        (left, top), (right, bottom) = (
-            np.clip(centre - reach, 0, size - 1).astype(int),
-            np.clip(centre + reach, 1, size).astype(int),
-        )
+        left, top = np.clip(centre - reach, 0, size - 1).astype(int)
+        right, bottom = np.clip(centre + reach, 1, size).astype(int)
         corner, radii = np.array([left, top]), 1 + 5 * np.sqrt(weights[layer - 1])
         dots = rows_of(np.column_stack([points[layer - 1] - corner, radii, radii]), LOOKED, DOT)
         steps = rows_of(lines[layer - 1 : layer + 1] - np.tile(corner, 2), [BEFORE, AFTER], [DASHED, 0])
         self.close_up.show(self.rgb[top:bottom, left:right], dots, steps)
         moves = np.abs(np.diff(lines, axis=0)).max(1)
-        told = (
-            f"layer {n}: moves {move:.1f} px, score {score:.2f}"
-            for n, (move, score) in enumerate(zip(moves, scores[1:]), 1)
-        )
-        self.story.say("  →  ".join([f"proposal: score {scores[0]:.2f}", *told]))
+        layers = (f"layer {n}: moves {move:.1f} px, score {scores[n]:.2f}" for n, move in enumerate(moves, 1))
+        self.history.say("  →  ".join([f"proposal: score {scores[0]:.2f}", *layers]))

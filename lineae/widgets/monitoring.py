@@ -16,25 +16,24 @@ from .parts import Canvas, Panel, Text, bar, png, w
 
 # %% ../../nbs/widgets/05_monitor.ipynb #7efc0094
 class Monitor(Panel):
-    """With no `folder`, the latest run in `runs/`."""
+    """Show a training run's curves and validation images, and keep them up to date.
+
+    Args:
+        folder: The run's folder. The default is the latest run in `runs/`.
+        interval: The number of seconds between updates.
+    """
 
     def __init__(self, folder: PathLike | None = None, interval: float = 2.0) -> None:
         self.stop = threading.Event()
         super().__init__()
         runs = sorted(Path("runs").glob("*/state.pt"), key=lambda state: state.stat().st_mtime)
         self.run, self.rows = Run(folder or (runs[-1].parent if runs else "runs/train1")), -1
-        self.status, self.curves, self.canvas = (
-            Text(),
-            w.Image(layout={"width": "720px", "display": "none"}),
-            Canvas(self.turn_by_key, side=720),
-        )
+        self.status, self.canvas = Text(), Canvas(self.turn_by_key, side=720)
+        self.curves = w.Image(layout={"width": "720px", "display": "none"})
         self.renders: list[Path] = []
-        self.lower = w.VBox(
-            [bar(self.pager(1, self.show), w.Label("the best epoch: truth, and prediction")), self.canvas],
-            layout={"display": "none"},
-        )
-        self.children = self.status, self.curves, self.lower, self.error
-        self.guarded(self.refresh)()
+        controls = bar(self.pager(1, self.show), w.Label("the best epoch: labels, and detections"))
+        self.lower = w.VBox([controls, self.canvas], layout={"display": "none"})
+        self.lay_out(self.status, self.curves, self.lower, first=self.refresh)
         threading.Thread(target=self._follow, args=(interval,), daemon=True).start()
 
     def _follow(self, interval: float) -> None:

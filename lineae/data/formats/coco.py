@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import Array, LineaeError, atomic, read_json, require, wrap_errors
+from ...core import Array, LineaeError, Row, atomic, read_json, refuse_newer, require, wrap_errors
 from ...core.registry import registered
 from ..split import Labels, Record, Split
 from ...geometry.shapes import LINES, Geometry
@@ -36,14 +36,14 @@ class _Table:
     """Rows of image number, category number, score and the four numbers of the line."""
 
     def __init__(self) -> None:
-        self.values, self.geometry = array("d"), LINES
+        self.values, self.geometry, self.fault = array("d"), LINES, ""
         self.images: dict[str, int] = {}
         self.categories: dict[str, int] = {}
 
     def take(self, entry: dict[str, Any]) -> dict[str, Any] | None:
         if "image_id" not in entry:
             return entry
-        if entry.get("iscrowd"):
+        if entry.get("iscrowd") or self.fault:
             return None
         if not self.values:  # the first annotation says what kind of labels the file holds
             self.geometry = next((one for one in (LINES, *registered("geometry")) if one.coco_key in entry), LINES)
@@ -53,15 +53,15 @@ class _Table:
         try:
             x, y, third, fourth = entry[key]
             score = entry.get("score", 1)
-            if not (0 <= score <= 1 and abs(x) + abs(y) + abs(third) + abs(fourth) < 1e9):  # NaN fails both
-                raise ValueError
+            is_valid = 0 <= score <= 1 and abs(x) + abs(y) + abs(third) + abs(fourth) < 1e9  # NaN fails both
         except (KeyError, TypeError, ValueError):
+            is_valid = False
+        if is_valid:
+            self.values.extend((image, category, score, x, y, third, fourth))
+        else:
             which = f"annotation {entry.get('id', len(self.values) // 7)} of image {entry['image_id']}"
-            found = f"{key}={entry.get(key)}, score={entry.get('score')}"[:120]
-            raise LineaeError(
-                f"{which} needs a {key} of four finite numbers, and any score within 0..1: {found}"
-            ) from None
-        self.values.extend((image, category, score, x, y, third, fourth))
+            given = f"{key}={entry.get(key)}, score={entry.get('score')}"[:120]
+            self.fault = f"{which} needs a {key} of four finite numbers, and any score within 0..1: {given}"
         return None
 
 # %% ../../../nbs/data/formats/00_coco.ipynb #3d000d07
@@ -85,6 +85,18 @@ def _class_numbers(document: dict[str, Any], used: list[str]) -> tuple[list[str]
     return names, [names.index(declared[key]) for key in used]
 
 
+def _owners(images: list[Row], table: _Table) -> Array:
+    """For each image id in the table, the place of that image in the file."""
+    places: dict[str, int] = {}
+    for number, image in enumerate(images):
+        complete = {"id", "file_name", "width", "height"} <= image.keys()
+        require(complete, f"image {image.get('id', number)} needs an id, a file_name, a width and a height")
+        require(places.setdefault(str(image["id"]), number) == number, f"two images have the id {image['id']}")
+    if orphans := table.images.keys() - places.keys():
+        raise LineaeError(f"an annotation has image_id {min(orphans)}, which no image has; remove it")
+    return np.array([places[key] for key in table.images], int)
+
+
 def _records(images: list[dict[str, Any]], folder: Path, owners: Array, labels: Labels) -> Iterator[Record]:
     order = np.argsort(owners, kind="stable")
     starts = np.searchsorted(owners[order], np.arange(len(images) + 1))
@@ -99,31 +111,22 @@ def read_coco(file: Path, folder: Path, accept_endpoints: bool = False) -> Split
     table = _Table()
     with wrap_errors(file, "is not a line annotation file", KeyError, TypeError, ValueError, AttributeError):
         document = read_json(file, object_hook=table.take)
-        require(
-            not any(document["annotations"]),
-            f"an annotation has no image_id: {max(document['annotations'], key=bool, default='')}",
-        )
-        images, stated = document["images"], document.get("line_format")
-        orientation = document.get("orientation", "stored")
+        stated, orientation = document.get("line_format"), document.get("orientation", "stored")
+        refuse_newer(file, stated)
+        refuse_newer(file, document.get("format"))
+        require(not table.fault, table.fault)
+        stray = next(filter(None, document["annotations"]), None)
+        require(not stray, f"an annotation has no image_id: {stray}")
         require(stated in (None, DELTAS, ENDPOINTS), f"line_format is {stated!r}, not {DELTAS!r} or {ENDPOINTS!r}")
         require(orientation in ("stored", "exif"), f"orientation is {orientation!r}, not 'stored' or 'exif'")
-        places: dict[str, int] = {}
-        for number, image in enumerate(images):
-            complete = {"id", "file_name", "width", "height"} <= image.keys()
-            require(complete, f"image {image.get('id', number)} needs an id, a file_name, a width and a height")
-            require(places.setdefault(str(image["id"]), number) == number, f"two images have the id {image['id']}")
-        if orphans := table.images.keys() - places.keys():
-            raise LineaeError(f"an annotation has image_id {min(orphans)}, which no image has; remove it")
-
-        rows = np.frombuffer(table.values).reshape(-1, 7)
-        owners = np.array([places[key] for key in table.images], int)[rows[:, 0].astype(int)]
+        images, rows = document["images"], np.frombuffer(table.values).reshape(-1, 7)
+        owners = _owners(images, table)[rows[:, 0].astype(int)]
         names, numbers = _class_numbers(document, list(table.categories))
         sizes = np.array([(image["width"], image["height"]) for image in images], float).reshape(-1, 2)
         lines = rows[:, 3:]
-        believable = stated is None or len(lines) >= 50  # a few lines that state their format may well leave the image
-        mistaken = (
-            table.geometry is LINES and stated != ENDPOINTS and believable and looks_absolute(lines, sizes[owners])
-        )
+        # A few lines whose format is stated may well leave the image, so we take the file's word for them.
+        doubtful = table.geometry is LINES and (stated is None or (stated == DELTAS and len(lines) >= 50))
+        mistaken = doubtful and looks_absolute(lines, sizes[owners])
         if mistaken and not accept_endpoints:
             raise LineaeError(
                 "its lines look like absolute endpoints x1, y1, x2, y2, but a line is x, y, dx, dy. Convert them with "
@@ -136,14 +139,14 @@ def read_coco(file: Path, folder: Path, accept_endpoints: bool = False) -> Split
         return replace(split, model_labelled=bool(document.get("model_labelled")))
 
 # %% ../../../nbs/data/formats/00_coco.ipynb #cdba9fbe
-def _annotations(split: Split) -> Iterator[dict[str, Any]]:
+def _annotations(split: Split, mark_confirmed: bool) -> Iterator[dict[str, Any]]:
     owners = np.repeat(np.arange(len(split)), np.diff(split.starts))
     for number, (owner, line, kind, score) in enumerate(zip(owners, *split.labels)):
         x1, y1, x2, y2 = (round(value, 3) for value in line.tolist())
-        numbers = [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)]
-        shape = split.geometry.coco_fields(numbers)
-        entry: dict[str, Any] = {"id": number, "image_id": int(owner), "category_id": int(kind), **shape}
-        yield entry if score == 1 else entry | {"score": round(float(score), 4)}
+        shape = split.geometry.coco_fields([x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)])
+        entry = {"id": number, "image_id": int(owner), "category_id": int(kind), **shape}
+        entry |= {} if score == 1 else {"score": round(float(score), 4)}
+        yield entry | {"confirmed": bool(score == 1)} if mark_confirmed else entry
 
 
 def write_coco(split: Split, file: Path, folder: Path, mark_confirmed: bool = False) -> None:
@@ -151,9 +154,7 @@ def write_coco(split: Split, file: Path, folder: Path, mark_confirmed: bool = Fa
 
     With `mark_confirmed`, each annotation says whether a person has confirmed it, which a score of 1 means.
     """
-    entries = (
-        entry | {"confirmed": "score" not in entry} if mark_confirmed else entry for entry in _annotations(split)
-    )
+    entries = _annotations(split, mark_confirmed)
     images = [
         {"id": number, "file_name": Path(path).relative_to(folder).as_posix(), "width": width, "height": height}
         for number, (path, (width, height)) in enumerate(zip(split.paths, split.sizes.tolist()))
