@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +26,8 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker(flag):
                 item.add_marker(pytest.mark.skip(reason=f"needs --flags {flag}"))
+    # The many short notebooks come last, so that the workers finish at about the same time.
+    items.sort(key=lambda item: "::test_notebook[" in item.nodeid and "tutorials/" not in item.nodeid)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,8 +58,11 @@ def command(tmp_path):
     """Runs `lineae` in a scratch folder, and checks its exit code."""
 
     def run(*words, code=0):
-        words = [sys.executable, "-m", "lineae.cli", *map(str, words)]
-        done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        if words[:1] == ("predict",):  # it must also work when torch has not been imported
+            fresh = [sys.executable, "-m", "lineae.cli", *map(str, words)]
+            done = subprocess.run(fresh, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        else:
+            done = forked.run_forked(forked.lineae, words, tmp_path, timeout=900)
         assert done.returncode == code and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done
 

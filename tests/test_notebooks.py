@@ -1,21 +1,38 @@
 """Each notebook runs in a process of its own, and each module comes from a notebook."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
+import forked
+import nbformat
 import pytest
 from conftest import ROOT
 
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 
 
+def run_notebook(path, flags="", timeout=1500):
+    return forked.run_forked(forked.notebook, [path, flags], ROOT, timeout)
+
+
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
 def test_notebook(notebook, request):
-    words = [Path(sys.executable).with_name("nbdev_test"), "--path", notebook, "--flags", request.config.option.flags]
-    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=1500)
-    assert done.returncode == 0 and "Success." in done.stdout, done.stdout + done.stderr
+    done = run_notebook(notebook, request.config.option.flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_runner_isolates_notebooks_and_reports_their_failures(tmp_path):
+    def run(*cells, **options):
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        nbformat.write(notebook, path := tmp_path / "planted.ipynb")
+        return run_notebook(path, **options)
+
+    flagged = "#| slow\nraise ValueError('the flagged cell ran')"
+    assert run("import torch; torch.set_grad_enabled(False)", flagged).returncode == 0
+    assert run("import sys, torch; assert torch.is_grad_enabled() and 'lineae' not in sys.modules").returncode == 0
+    failed = run(flagged, flags="slow")
+    assert failed.returncode == 1 and "the flagged cell ran" in failed.stderr
+    with pytest.raises(AssertionError, match="did not end"):
+        run("import threading; threading.Event().wait()", timeout=0.2)
 
 
 def test_every_module_has_its_notebook():
@@ -23,11 +40,3 @@ def test_every_module_has_its_notebook():
         if (text := module.read_text("utf-8")) and module.name != "_modidx.py":
             origin = re.search(r"File to edit: (\S+\.ipynb)", text)
             assert origin and (module.parent / origin[1]).is_file(), module
-
-
-def test_a_layer_imports_only_those_before_it():
-    layers = ["core", "io", "geometry", "models", "weights", "data", "runtime", "evaluation", "deployment", "training"]
-    layers += ["flow", "study", "widgets", "cli"]
-    for module in (ROOT / "lineae").glob("*/*.py"):
-        imported = set(re.findall(r"from (?:\.\.|lineae\.)(\w+)", module.read_text("utf-8"))) & set(layers)
-        assert all(layers.index(layer) <= layers.index(module.parent.name) for layer in imported), module

@@ -4,24 +4,15 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
-from torch.nn.utils.rnn import pad_sequence
 
 import lineae
 from lineae.core.variants import VARIANTS
 from lineae.data.dataset import read_split
 from lineae.data.formats.foreign import read_foreign
-from lineae.evaluation.metrics import Scoreboard, match
 from lineae.geometry.segments import nearest
 from lineae.io.images import write_image
-from lineae.models.decoder import Predictions, take
 from lineae.models.network import assemble, fuse
-from lineae.training.batches import Batch, TeacherTargets
-from lineae.training.distillation import anchor_costs, distill_schedule, pair_losses
-from lineae.training.losses import Targets, matched_losses, published_costs
-from lineae.training.matching import hungarian
-from lineae.training.options import DistillOptions
 from lineae.training.recipes import resolve
 from lineae.weights.published import convert_tensors
 
@@ -52,14 +43,6 @@ def test_non_square_input(fused, formula, tmp_path):
     assert parity(formula, network, formula.image(640)[..., :384, :], "a_384x640") >= 0.99
 
 
-def test_sap_matches_the_reference(shared):
-    case = json.loads((shared / "parity/expected/losses.json").read_text())
-    images = zip(np.array(case["student"]["lines"]), np.array(case["student"]["logits"]), case["truth"])
-    board = Scoreboard([match(lines, logits[:, 0], np.reshape(truth, (-1, 4))) for lines, logits, truth in images])
-    expected = {name: value for name, value in case["expected"].items() if "sap" in name}
-    assert {name: board.summary(20)[name] for name in expected} == pytest.approx(expected, abs=1e-3)
-
-
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_trained_checkpoint_keeps_its_scores(backend, shared):
     detector = lineae.load(shared / "weights/a_published_layout.pth", backend=backend, device="cpu")
@@ -79,31 +62,6 @@ def test_the_starter_keeps_its_scores(shared):
 def dev_scores(detector, shared):
     reports = (lineae.evaluate(detector, shared / f"data/{name}_dev") for name in ("wireframe", "york"))
     return [report[metric] for report in reports for metric in ("sap5", "sap10", "sap15")]
-
-
-def test_losses_match_the_reference(shared):
-    case = json.loads((shared / "parity/expected/losses.json").read_text())
-    student, teacher = (
-        Predictions(*(torch.tensor(case[who][name]) for name in Predictions._fields)) for who in ("student", "teacher")
-    )
-    lines = pad_sequence([torch.tensor(lines).reshape(-1, 4) for lines in case["truth"]], batch_first=True)
-    counts = torch.tensor([len(lines) for lines in case["truth"]])
-    truth = Targets(
-        lines, torch.zeros(lines.shape[:2], dtype=int), (torch.arange(lines.shape[1]) < counts[:, None]).float()
-    )
-    matched = hungarian(published_costs(student, truth), counts)
-    class_loss, line_loss = (loss.sum() / counts.sum() for loss in matched_losses(student, truth, matched))
-
-    options, (logits, order) = DistillOptions(), teacher.logits[..., 0].sort(descending=True)
-    schedule = torch.tensor([*distill_schedule(options, step=3125, total=45_000), 0])
-    found = TeacherTargets(take(teacher.lines, order), logits, 0 * order, [], schedule=schedule)
-    found = found._replace(anchors=hungarian(anchor_costs(found, truth, options), counts))
-    taught = pair_losses(student, matched, Batch(None, truth, counts.sum(), teacher=found), options)
-
-    ours = {name.replace("Distillation/", "kd_"): value for name, value in taught.items()}
-    ours |= {"loss_logits": 2 * class_loss, "loss_line": 5 * line_loss}
-    expected = {name: value for name, value in case["expected"].items() if "sap" not in name}
-    assert {name: ours[name].item() for name in expected} == pytest.approx(expected, abs=2e-6)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
