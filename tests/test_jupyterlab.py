@@ -148,7 +148,9 @@ def test_the_browser_and_the_inside_view(lab):
     still(output, "browser")
 
     _, output = lab[0]("from lineae.widgets import inside\ninside()")
-    expect(output.locator(".lineae-canvas").last).to_have_attribute("data-rows", "50")
+    config = lineae.load().config
+    dots = config.transformer.nheads * sum(config.decoder.dec_n_points)
+    expect(output.locator(".lineae-canvas").last).to_have_attribute("data-rows", str(dots + 2))  # and two lines
     still(output, "inside")
 
 

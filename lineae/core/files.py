@@ -127,11 +127,10 @@ def cached(kind: str, key: str, build: Callable[[Path], object]) -> Path:
         draft.mkdir()
     try:
         build(draft)
-        try:
-            draft.rename(entry)
-        except OSError:
-            if not entry.is_dir():
-                raise
+        draft.rename(entry)
+    except OSError:
+        if not entry.is_dir():  # otherwise another process has finished first
+            raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return entry

@@ -10,24 +10,14 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from lineae.core import (
-    PathLike,
-    Row,
-    as_path,
-    atomic,
-    read_json,
-    refuse_filled,
-    refuse_newer,
-    require,
-    sha256,
-    write_json,
-)
+from ..core import PathLike, as_path, atomic, read_json, refuse_filled, refuse_newer, require, sha256, write_json
 from .formats.coco import annotation_file, image_folder, write_coco
 from .split import Labels, Record, Split
 
 # %% ../../nbs/data/06_annotations.ipynb #05770355
-def _read_edit(file: Path) -> Row:
+def _read_edit(file: Path) -> dict[str, Any]:
     edit = read_json(file)
     refuse_newer(file, edit.get("format"))
     return edit
@@ -45,7 +35,7 @@ class Annotations:
         require(is_alike, f"{folder}: was annotated from another kind of source; choose a new folder")
         self.class_names = list(dict.fromkeys([*class_names, *(name for edit in stored for name in edit["classes"])]))
 
-    def _labels(self, edit: Row) -> Labels:
+    def _labels(self, edit: dict[str, Any]) -> Labels:
         self.class_names += {str(name): 0 for name in edit["classes"] if name not in self.class_names}
         return Labels.of(edit["lines"], [self.class_names.index(str(name)) for name in edit["classes"]], edit["scores"])
 

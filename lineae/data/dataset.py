@@ -56,10 +56,9 @@ def _reader(root: Path) -> Callable[[Part], Split | None]:
 
 def read_splits(source: PathLike, parts: Iterable[Part] = PARTS) -> Iterator[tuple[Part, Split]]:
     """Those of the `parts` that have images, each read when it is reached. A set that is not split is `"train"`."""
-    root = as_path(source)
-    require(root.exists(), f"{source}: no such data set")
-    read = _reader(root)
-    return ((part, replace(split, name=dataset_name(root))) for part in parts if (split := read(part)))
+    require(as_path(source).exists(), f"{source}: no such data set")
+    read = _reader(as_path(source))
+    return ((part, replace(split, name=dataset_name(source))) for part in parts if (split := read(part)))
 
 
 def read_split(source: PathLike, *parts: Part) -> Split | None:
@@ -76,10 +75,9 @@ def evaluation_split(source: PathLike) -> Split:
     Returns:
         A sequence of records, each with an image's `path`, `size` and `labels`. Its method `image(i)` reads the pixels.
     """
-    split = read_split(source, "val", "train")
-    if not split:
-        raise LineaeError(f"{source}: has no images")
-    return split
+    if split := read_split(source, "val", "train"):
+        return split
+    raise LineaeError(f"{source}: has no images")
 
 # %% ../../nbs/data/01_dataset.ipynb #056f2e25
 Datasets = PathLike | Iterable[PathLike] | Mapping[str, PathLike]

@@ -190,10 +190,9 @@ class ViTBackbone(nn.Module):
         super().__init__()
         shape, taps = VITS[config.backbone.name], config.backbone.dino_intermediate_layers
         residual = config.backbone.dino_intermediate_fusion_schema == "residual_final_v1"
-        require(
-            not taps or (list(taps) == sorted(set(taps) & set(range(shape.depth))) and len(taps) > residual),
-            f"dino_intermediate_layers must be rising block numbers below {shape.depth}, two or more for a residual",
-        )
+        are_valid = list(taps) == sorted(set(taps) & set(range(shape.depth))) and len(taps) > residual
+        rule = f"rising block numbers below {shape.depth}, two or more for a residual"
+        require(not taps or are_valid, f"dino_intermediate_layers must be {rule}")
         self.core = ViT(shape, taps or (shape.depth - 1,))
         self.fusion = Fusion(shape.width, len(taps), residual) if taps else None
         width = config.backbone.backbone_pyramid_channels

@@ -18,20 +18,7 @@ from urllib.request import urlopen
 from safetensors import safe_open
 from tqdm.auto import tqdm
 
-from lineae.core import (
-    ASSETS,
-    LineaeError,
-    PathLike,
-    Row,
-    as_path,
-    cached,
-    fingerprint,
-    read_json,
-    require,
-    sha256,
-    unknown,
-    wrap_errors,
-)
+from ..core import ASSETS, PathLike, as_path, cached, fingerprint, read_json, require, sha256, unknown, wrap_errors
 
 # %% ../../nbs/weights/02_downloads.ipynb #43cde0da
 BUNDLED = ASSETS / "default.safetensors"
@@ -73,8 +60,8 @@ def download(entry: Mapping[str, Any]) -> Path:
         with target.open("wb") as file:
             for url in entry["urls"]:
                 _append(url, file)
-        if entry.get("sha256") and sha256(target) != entry["sha256"]:
-            raise LineaeError(f"{entry['urls'][0]}: its SHA-256 is not the published one, so it was discarded")
+        is_published = not entry.get("sha256") or sha256(target) == entry["sha256"]
+        require(is_published, f"{entry['urls'][0]}: its SHA-256 is not the published one, so it was discarded")
         if is_archive:
             _unpack(target, entry["file"])
 
@@ -89,7 +76,7 @@ def read_metadata(path: PathLike) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def read_notes(path: PathLike) -> Row:
+def read_notes(path: PathLike) -> dict[str, Any]:
     """The notes in one of our weights files."""
     with wrap_errors(path, "is damaged, or not a weights file"):
         return json.loads(read_metadata(path).get("lineae_notes", "{}"))
@@ -107,6 +94,6 @@ def locate(model: PathLike | None) -> Path:
     for name, entry in published.items():
         if str(model).lower() in (name, entry["file"]):
             return download(entry)
-    if path.suffix or path.is_dir() or len(path.parts) > 1:
-        raise LineaeError(f"{model}: no such model file; give a .safetensors, .pth, .onnx or .engine file")
+    is_name = not (path.suffix or path.is_dir() or len(path.parts) > 1)
+    require(is_name, f"{model}: no such model file; give a .safetensors, .pth, .onnx or .engine file")
     raise unknown("model", model, ["default", *published])

@@ -8,6 +8,7 @@ __all__ = ['with_line', 'touched', 'Editor', 'Annotator']
 # %% ../../nbs/widgets/04_annotator.ipynb #7760590a
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -112,7 +113,7 @@ class Annotator(Editor):
             self.start_names = tuple(classes)
         names = [*classes, *self.start_names]
         super().__init__(Annotations(output, names, exif=self.split.exif if self.split else True))
-        self.canvas = Canvas(self.guard()(self.respond), side=760, editable=True)
+        self.canvas = Canvas(partial(self.attempt, self.respond), side=760, editable=True)
         kinds = {name: kind for kind, name in enumerate(self.store.class_names)}
         self.kind = self.watch(w.Dropdown(options=[*kinds.items()], layout={"width": "140px"}), self.set_class)
         actions = {"undo": (self.undo, "Z"), "delete": (self.delete, "Delete"), "drop unconfirmed": (self.drop, "X")}

@@ -40,7 +40,7 @@ class Monitor(Panel):
         complete = False
         while not complete and not self.stop.wait(interval):
             complete = self.run.completion_file.exists()
-            self.guarded(self.refresh)()
+            self.attempt(self.refresh)
 
     def refresh(self) -> None:
         log = self.run.log

@@ -9,8 +9,7 @@ __all__ = ['SOLID', 'DASHED', 'DOT', 'FAINT', 'COLOURS', 'SENT_SIDE', 'rows_of',
 # %% ../../nbs/widgets/00_parts.ipynb #70c1139d
 import html
 import io
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -40,10 +39,6 @@ def rows_of(lines: Array, colours: object = 0, style: object = SOLID) -> Array:
     return np.column_stack([lines.reshape(-1, 4), *columns]).astype(np.float32)
 
 
-def _for_screen(rgb: Array) -> bytes:
-    return encode_image(shrink_to(rgb, SENT_SIDE), ".jpg")
-
-
 class Canvas(anywidget.AnyWidget):
     """Click it, then scroll to zoom, drag to pan, and press 0 to see all. Other events go to `on_event`."""
 
@@ -63,7 +58,7 @@ class Canvas(anywidget.AnyWidget):
         """Show a new image with these rows of lines."""
         with self.hold_sync():
             self.rgb, self.size, self.serial = rgb, [rgb.shape[1], rgb.shape[0]], self.serial + 1
-            self.image, self.detail, self.selected = _for_screen(rgb), b"", -1
+            self.image, self.detail, self.selected = encode_image(shrink_to(rgb, SENT_SIDE), ".jpg"), b"", -1
             self.draw(*rows)
 
     def draw(self, *rows: Array) -> None:
@@ -75,7 +70,8 @@ class Canvas(anywidget.AnyWidget):
             left, top, width, height = (int(value) for value in event["box"])
             if (part := self.rgb[top : top + height + 2, left : left + width + 2]).size:
                 with self.hold_sync():
-                    self.detail_box, self.detail = [left, top, part.shape[1], part.shape[0]], _for_screen(part)
+                    self.detail_box = [left, top, part.shape[1], part.shape[0]]
+                    self.detail = encode_image(shrink_to(part, SENT_SIDE), ".jpg")
         elif event.get("serial", self.serial) == self.serial:  # an edit that was meant for the image before is dropped
             self.on_event(event)
 
@@ -108,16 +104,17 @@ class Panel(w.VBox):  # type: ignore[misc]
         super().__init__()
         self.error = Text()
 
-    @contextmanager
-    def guard(self) -> Iterator[None]:
+    def attempt(self, action: Callable[..., object], *arguments: object) -> None:
+        """Call `action`, and show any error that it raises."""
         self.error.value = ""
         try:
-            yield
+            action(*arguments)
         except Exception as error:
             self.error.say(str(error) if isinstance(error, LineaeError) else repr(error), "var(--jp-error-color1, red)")
 
     def guarded(self, action: Callable[[], object]) -> Callable[..., None]:
-        return lambda *_: self.guard()(action)()  # type: ignore[return-value]
+        """A callback that ignores its arguments and attempts `action`."""
+        return lambda *_: self.attempt(action)
 
     def watch(self, control: Any, action: Callable[[], object]) -> Any:
         """Call `action` whenever the control's value changes."""
@@ -140,7 +137,7 @@ class Panel(w.VBox):  # type: ignore[misc]
     def lay_out(self, *children: Any, first: Callable[[], object]) -> None:
         """Stack the `children` above the line for errors, and fill them by calling `first`."""
         self.children = *children, self.error
-        self.guarded(first)()
+        self.attempt(first)
 
     def turn(self, step: int) -> None:
         self.page.value += step

@@ -108,10 +108,8 @@ def _labelme(document: dict[str, Any], file: Path, found: _Collector) -> None:
     image = found.find(name, file.parent)
     if image is None and (content := document.get("imageData")):
         copy = re.split(r"[\\/]", name)[-1]
-        folder = cached(
-            "embedded", fingerprint(content, copy), lambda new: (new / copy).write_bytes(b64decode(content))
-        )
-        image = folder / copy
+        key = fingerprint(content, copy)
+        image = cached("embedded", key, lambda folder: (folder / copy).write_bytes(b64decode(content))) / copy
     for shape in document["shapes"]:
         if (kind := shape.get("shape_type") or "polygon") in ("line", "linestrip"):
             shapes.append((shape["label"], _pieces(shape["points"])))
