@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import lineae
 from lineae.data.augment import warp
 from lineae.data.dataset import evaluation_split
-from lineae.evaluation.metrics import Scoreboard, match
+from lineae.evaluation.metrics import SapEvaluator, match
 from lineae.geometry.segments import nearest
 from lineae.weights.downloads import BUNDLED
 
@@ -29,7 +29,7 @@ def sap10(detector, images):
     for rgb, truth in images:
         found, scale = detector.predict(rgb, threshold=0), np.array(rgb.shape[1::-1] * 2)
         matches.append(match(found.xyxy / scale, found.scores, truth / scale))
-    return Scoreboard(matches).sap()
+    return SapEvaluator(matches).sap()
 
 
 def turned(rgb, labels, degrees):

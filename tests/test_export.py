@@ -1,8 +1,12 @@
 """Exports, other projects' ONNX files, and the logic around TensorRT."""
 
+import hashlib
 import json
+import pickle
+import shutil
 import sys
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -15,11 +19,16 @@ import torch
 
 import lineae
 from lineae.core.variants import VARIANTS
+from lineae.data.synthetic import synthesise
 from lineae.deployment import exporting
-from lineae.evaluation.scoring import agreement, sample_images
+from lineae.geometry.segments import nearest
+from lineae.io.images import cv2
 from lineae.models.network import Network
-from lineae.runtime import loading
+from lineae.runtime import loading, runners
+from lineae.runtime.agreement import agreement, sample_images
 from lineae.runtime.backends import tensorrt_backend
+from lineae.runtime.interface import inspect_onnx
+from lineae.weights.downloads import BUNDLED
 from lineae.weights.store import read_network, save_weights
 
 SIZE = (256, 320)
@@ -27,13 +36,95 @@ SIZE = (256, 320)
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    lineae.export(None, path := tmp_path_factory.mktemp("export") / "model.onnx", input_size=SIZE, batch_size=None)
-    return path
+    """The export of a detector whose file has since been replaced by another model's."""
+    folder = tmp_path_factory.mktemp("export")
+    detector = lineae.load(shutil.copy(BUNDLED, folder), backend="torch", device="cpu")
+    untrained("a", folder).replace(detector.path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(folder))
+        assert lineae.export(detector, "~/model.onnx", input_size="256x320", batch_size=None)["agreement"] > 0.99
+    return folder / "model.onnx"
+
+
+@cache
+def torch_detections():
+    return list(lineae.load(backend="torch", device="cpu", input_size=SIZE).detect(sample_images()))
 
 
 def agrees_with_torch(detector):
-    expected = lineae.load(backend="torch", device="cpu", input_size=SIZE).detect(sample_images())
-    return agreement(expected, detector.detect(sample_images())) > 0.97
+    return agreement(torch_detections(), detector.detect(sample_images()), SIZE) > 0.99
+
+
+def worst_corner(detector):
+    """How far, in pixels, the best lines are from the sides of a drawn quadrilateral."""
+    image, corners = np.full((300, 400, 3), 210, np.uint8), np.array([[60, 50], [330, 70], [350, 240], [40, 260]])
+    cv2.fillPoly(image, [corners], (60, 50, 40), cv2.LINE_AA)
+    sides = np.hstack([corners, np.roll(corners, 1, 0)]) + 0.5
+    return nearest(sides, detector.predict(image, max_lines=6).xyxy)[1].max() ** 0.5
+
+
+@pytest.mark.parametrize("backend", ["auto", "onnxruntime"])
+def test_an_export_finds_drawn_lines(backend, exported):
+    assert worst_corner(lineae.load(exported, backend=backend)) < 4
+
+
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow), "int8"])
+def test_lower_precisions_find_drawn_lines(precision, exported, monkeypatch, tmp_path):
+    if precision == "int8":  # it starts from the FP32 graph, which need not be written again
+        monkeypatch.setattr(exporting, "write_onnx", lambda _, path, batch: shutil.copy(exported, path))
+    data = synthesise("drawings", tmp_path / "data", count=4, val_count=4, size=256)
+    options = {"precision": precision, "input_size": SIZE, "data": data, "max_sap_drop": 5}
+    report = lineae.export(None, tmp_path / "m.onnx", **options)
+    assert report["sap10"] > 30 and report["agreement"] > 0.6
+    detector = lineae.load(tmp_path / "m.onnx")
+    assert detector.precision == precision and worst_corner(detector) < 4
+    if precision == "fp16":
+        with pytest.raises(lineae.LineaeError, match="takes batches of 1, not 4"):
+            lineae.load(tmp_path / "m.onnx", batch_size=4)
+
+
+def shifted(path, output, amount):
+    """The graph with an amount added to one of its outputs."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        node.output[:] = ["unshifted" if name == output else name for name in node.output]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(amount), "shift"))
+    model.graph.node.append(onnx.helper.make_node("Add", ["unshifted", "shift"], [output]))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("precision", "output", "amount"),
+    [
+        ("fp32", "pred_lines", 0.1 / SIZE[0]),
+        ("fp32", "pred_logits", -0.05),
+        ("fp16", "pred_logits", -0.3),
+        ("bf16", "pred_lines", [0, 1 / SIZE[0]] * 2),
+        ("int8", "pred_lines", [1 / SIZE[1], 0] * 2),
+        ("int8", "pred_logits", -0.6),
+    ],
+)
+def test_a_shifted_export_is_refused(precision, output, amount, exported, monkeypatch, tmp_path):
+    wrong = shifted(exported, output, amount)
+    monkeypatch.setattr(exporting, "write_onnx", lambda _, path, batch: onnx.save(wrong, path))
+    monkeypatch.setattr(exporting, "_quantise", lambda *_: None)
+    data = synthesise("scenes", tmp_path / "data", count=1, val_count=1, size=256) if precision == "int8" else None
+    (path := tmp_path / "model.onnx").write_text("an earlier export")
+    with pytest.raises(lineae.LineaeError, match="finds only"):
+        lineae.export(None, path, precision=precision, input_size=SIZE, data=data)
+    assert path.read_text() == "an earlier export" and not list(tmp_path.glob(".draft*"))
+
+
+def test_an_export_cannot_be_changed(exported):
+    for options, message in [
+        ({"flow_steps": 2}, "flow_steps cannot be changed"),
+        ({"fuse": False}, "fuse cannot be changed"),
+        ({"precision": "fp16"}, "precision is fixed"),
+        ({"variant": "xl"}, r"model\.onnx: .* not xl"),
+        ({"sise": 64}, "unknown option"),
+    ]:
+        with pytest.raises(lineae.LineaeError, match=message):
+            lineae.load(exported, **options)
 
 
 @pytest.mark.parametrize("backend", ["auto", "onnxruntime"])
@@ -48,10 +139,15 @@ def test_a_file_like_lineaes_needs_its_variant(exported, tmp_path):
     onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True, location="model.onnx.data")
     with pytest.raises(lineae.LineaeError, match="name its variant"):
         lineae.load(path)
-    assert agrees_with_torch(lineae.load(path, variant="n"))
+    detector, digest = lineae.load(path, backend="onnxruntime", variant="n"), hashlib.sha256(path.read_bytes())
+    (tmp_path / "model.onnx.data").write_bytes(b"")
     (tmp_path / "model.onnx.data").unlink()
     with pytest.raises(lineae.LineaeError, match="must lie beside it"):
         lineae.load(path, variant="n")
+    path.unlink()
+    assert agrees_with_torch(detector) and agrees_with_torch(pickle.loads(pickle.dumps(detector)))
+    (row,) = lineae.benchmark(detector, warmup=0, iterations=1, repeats=1, batch_sizes=[], memory=False)["models"]
+    assert row["sha256"] == digest.hexdigest()
 
 
 def test_a_file_like_lineas(tmp_path):
@@ -66,14 +162,6 @@ def test_a_file_like_lineas(tmp_path):
     assert lines.xyxy.tolist() == [[100, 50, 300, 50], [0, 0, 400, 100]]
 
 
-def test_a_failed_check_leaves_the_folder_as_it_was(exported, monkeypatch, tmp_path):
-    monkeypatch.setattr(exporting, "write_onnx", lambda _, path, batch: path.write_bytes(exported.read_bytes()))
-    (path := tmp_path / "model.onnx").write_text("an earlier export")
-    with pytest.raises(lineae.LineaeError, match="finds only"):
-        lineae.export(untrained("a", tmp_path), path)
-    assert path.read_text() == "an earlier export" and not list(tmp_path.glob(".draft*"))
-
-
 def untrained(variant, folder):
     torch.manual_seed(0)
     save_weights(Network(VARIANTS[variant]), path := folder / f"{variant}.safetensors")
@@ -81,14 +169,15 @@ def untrained(variant, folder):
 
 
 def test_weights_with_nan_are_an_error(tmp_path):
-    network = read_network(lineae.load(backend="torch", device="cpu").path)
+    network = read_network(BUNDLED)
     network.backbone.core.stem.stem1.conv.weight.data[0] = torch.nan
     save_weights(network, tmp_path / "nan.safetensors")
     with pytest.raises(lineae.LineaeError, match="NaN"):
         lineae.load(tmp_path / "nan.safetensors").predict(lineae.SAMPLE)
 
 
-@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.slow), "int8"])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
 def test_lower_precisions_keep_the_score(precision, command, shared, tmp_path):
     model, data = shared / "weights/a_published_layout.pth", shared / "data/wireframe_dev"
     options = ["--precision", precision, "--data", data]
@@ -171,8 +260,10 @@ def test_a_wrong_engine_is_not_kept(tensorrt, exported, monkeypatch):
 
 
 def test_an_engine_needs_its_own_metadata(tensorrt, exported, tmp_path):
-    loading.write_engine(loading.read_graph(exported), path := tmp_path / "m.engine", "cpu", batch=1)
-    assert agrees_with_torch(lineae.load(path, backend="tensorrt"))
+    graph = runners.Graph(lambda: nullcontext(exported), *inspect_onnx(exported)[:2])
+    runners.write_engine(graph, path := tmp_path / "m.engine", "cpu", batch=1)
+    detector = lineae.load(path, backend="tensorrt")
     (tmp_path / "m.engine.json").unlink()
+    assert agrees_with_torch(detector) and agrees_with_torch(pickle.loads(pickle.dumps(detector)))
     with pytest.raises(lineae.LineaeError, match=r"needs the m\.engine\.json"):
         lineae.load(path, backend="tensorrt")

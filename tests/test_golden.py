@@ -16,7 +16,7 @@ from conftest import ROOT
 from golden import inputs
 from torch.nn.utils.rnn import pad_sequence
 
-from lineae.evaluation.metrics import Scoreboard, match
+from lineae.evaluation.metrics import SapEvaluator, match
 from lineae.models.decoder import Predictions, take
 from lineae.models.network import align_channels, fuse
 from lineae.training.batches import Batch, TeacherTargets
@@ -92,7 +92,7 @@ def case(request):
 
 def test_sap(case):
     images = zip(np.array(case["student"]["lines"]), np.array(case["student"]["logits"]), case["truth"])
-    board = Scoreboard([match(lines, logits[:, 0], np.reshape(truth, (-1, 4))) for lines, logits, truth in images])
+    board = SapEvaluator([match(lines, logits[:, 0], np.reshape(truth, (-1, 4))) for lines, logits, truth in images])
     expected = {name: value for name, value in case["expected"].items() if "sap" in name}
     assert {name: board.summary(20)[name] for name in expected} == pytest.approx(expected, abs=1e-3)
 

@@ -8,11 +8,13 @@ __all__ = ['BURST', 'time_together', 'latency', 'peak_memory_mb', 'benchmark']
 # %% ../../nbs/deployment/02_benchmarking.ipynb #c6f1d60a
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,12 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..core import Array, PathLike, cached, fingerprint, require
+from ..core import Array, PathLike, Row, as_path, cached, fingerprint, require
 from ..core.variants import VARIANTS
 from ..evaluation.reports import Report, describe, new_report
 from ..io.images import read_image, resize
 from ..runtime.detector import Detector, Selection
+from ..runtime.interface import InputSize, check_batch_size
 from ..runtime.loading import BACKENDS, load
 from ..weights.downloads import SAMPLE
 
@@ -62,20 +65,25 @@ def latency(times: Array) -> dict[str, float]:
 # %% ../../nbs/deployment/02_benchmarking.ipynb #10159ef8
 def _untrained(variant: str) -> Path:
     def save(folder: Path) -> None:
+        import torch
+
         from lineae.models.network import Network
         from lineae.weights.store import save_weights
 
-        save_weights(Network(VARIANTS[variant]), folder / f"{variant}.safetensors", half=True)
+        with torch.random.fork_rng([]):
+            save_weights(Network(VARIANTS[variant]), folder / f"{variant}.safetensors", half=True)
 
     return cached("untrained", fingerprint(VARIANTS[variant]), save) / f"{variant}.safetensors"
 
 
-def _load(spec: str, **options: Any) -> Detector:
-    model, _, backend = spec.rpartition("@")
-    model, options = (model, options | {"backend": backend}) if backend in BACKENDS else (spec, options)
-    return load(
-        _untrained(model.lower()) if model.lower() in VARIANTS and not Path(model).exists() else model, **options
-    )
+def _load(spec: PathLike | Detector, options: Row) -> Detector:
+    if isinstance(spec, Detector):
+        require(not options, f"{', '.join(options)} would have no effect on a detector that is loaded; give it to load")
+        return spec
+    model, _, backend = os.fspath(spec).rpartition("@")
+    model, options = (model, options | {"backend": backend}) if backend in BACKENDS else (os.fspath(spec), options)
+    is_variant = model.lower() in VARIANTS and not as_path(model).exists()
+    return load(_untrained(model.lower()) if is_variant else model, **options)
 
 
 def _stages(detector: Detector, frame: Array, count: int) -> dict[str, float]:
@@ -91,18 +99,14 @@ def _stages(detector: Detector, frame: Array, count: int) -> dict[str, float]:
     return dict(zip(("prepare_ms", "model_ms", "select_ms"), (1000 * np.median(np.diff(stamps), 0)).tolist()))
 
 
-def _throughput(detector: Detector, frame: Array, count: int) -> float:
-    frames = [frame] * detector.detect.batch_size
-    times = time_together({"batch": lambda: list(detector.detect(frames))}, 2, count, 1)["batch"]
-    return 1000 * len(frames) / float(np.median(times))
+def _throughput(detector: Detector, frame: Array, size: int, count: int) -> float | None:
+    batched = Detector(detector.snapshot, replace(detector.options, batch_size=size)).detect
+    if batched.batch_size != size:  # an exported model may have a batch size of its own
+        return None
+    times = time_together({"batch": lambda: list(batched([frame] * size))}, 2, count, 1)["batch"]
+    return 1000 * size / float(np.median(times))
 
 # %% ../../nbs/deployment/02_benchmarking.ipynb #e02370cd
-def _peak_alone(spec: str, options: dict[str, Any]) -> float | None:
-    detector = _load(spec, **options)
-    detector.predict(SAMPLE)
-    return peak_memory_mb(detector.device) if detector.device == "cpu" or "torch" in detector.backend else None
-
-
 def peak_memory_mb(device: str) -> float | None:
     """This process's peak so far."""
     if device != "cpu":
@@ -114,23 +118,27 @@ def peak_memory_mb(device: str) -> float | None:
     return int(peak[1]) / 1024 if peak else None
 
 
-def _in_new_process(spec: str, options: dict[str, Any]) -> float | None:
-    program = (
-        "import json, sys, lineae.deployment.benchmarking as b; print(json.dumps(b._peak_alone(*json.load(sys.stdin))))"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", program],
-        input=json.dumps([spec, options], default=str),
-        text=True,
-        stdout=subprocess.PIPE,
-        check=True,
-    )
+def _peak_alone(detector: Detector) -> float | None:
+    if detector.device != "cpu" and "torch" not in detector.backend:
+        return None
+    command = [sys.executable, "-m", __name__]
+    done = subprocess.run(command, input=pickle.dumps(detector), stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__" and __package__:
+    _detector = pickle.load(sys.stdin.buffer)
+    _detector.predict(SAMPLE)
+    print(json.dumps(peak_memory_mb(_detector.device)))
 
 # %% ../../nbs/deployment/02_benchmarking.ipynb #cf201851
 def benchmark(
-    models: PathLike | Sequence[PathLike] = "default",
+    models: PathLike | Detector | Sequence[PathLike | Detector] = "default",
     *,
+    device: object = None,
+    backend: str | None = None,
+    input_size: InputSize | None = None,
+    precision: str | None = None,
     warmup: int = 20,
     iterations: int = 500,
     repeats: int = 3,
@@ -138,27 +146,45 @@ def benchmark(
     memory: bool = True,
     **options: Any,
 ) -> Report:
-    """Time the `models` side by side. `options` go to `load`. `speedup` is relative to the first model."""
+    """Time models side by side, from a 640x480 image in memory to its lines.
+
+    Args:
+        models: One model or a list. Each is a detector, a model as `lineae.load` takes it, or the name of a variant,
+            such as `"n"`, for untrained weights. `"MODEL@BACKEND"` gives one a back end of its own.
+        device: Where to run them, as in `lineae.load`.
+        backend: The back end, as in `lineae.load`.
+        input_size: The input size for all of them. The default is each model's own.
+        precision: The precision, as in `lineae.load`.
+        warmup: How many calls to make before timing.
+        iterations: How many calls to time in each repeat.
+        repeats: How often to repeat them, which shows how much the machine drifts.
+        batch_sizes: The batch sizes at which to measure images per second as well.
+        memory: Whether to measure each model's peak memory, in a process of its own.
+        **options: Other arguments of `lineae.load`, such as `num_queries` or `variant`.
+
+    Returns:
+        A report whose `models` has a row for each, with `p50_ms`, `p95_ms` and the `speedup` over the first.
+    """
     from lineae.deployment.complexity import complexity
 
     require(min(iterations, repeats) > 0, "iterations and repeats must be at least 1")
-    specs = [os.fspath(model) for model in ([models] if isinstance(models, str | os.PathLike) else models)]
-    frame, detectors = resize(read_image(SAMPLE), 480, 640), {spec: _load(spec, **options) for spec in specs}
-    times = time_together(
-        {spec: partial(d.predict, frame) for spec, d in detectors.items()}, warmup, iterations, repeats
-    )
-    rows = []
-    for spec, detector in detectors.items():
-        row = {"name": spec} | describe(detector) | {"device": detector.device} | latency(times[spec])
-        row |= {"speedup": float(np.median(times[specs[0]]) / row["p50_ms"])}
+    for size in batch_sizes:
+        check_batch_size(size)
+    named = {"device": device, "backend": backend, "input_size": input_size, "precision": precision}
+    options |= {name: value for name, value in named.items() if value is not None}
+    specs = [models] if isinstance(models, str | os.PathLike | Detector) else list(models)
+    require(specs, "there is no model to time; name one")
+    frame, detectors = resize(read_image(SAMPLE), 480, 640), [_load(spec, options) for spec in specs]
+    calls = {str(number): partial(detector.predict, frame) for number, detector in enumerate(detectors)}
+    all_times, rows = list(time_together(calls, warmup, iterations, repeats).values()), []
+    for spec, detector, times in zip(specs, detectors, all_times):
+        name = f"{spec.path or spec.variant}@{spec.backend}" if isinstance(spec, Detector) else os.fspath(spec)
+        row = {"name": name} | describe(detector) | {"device": detector.device} | latency(times)
+        row["speedup"] = float(np.median(all_times[0]) / row["p50_ms"])
         row |= _stages(detector, frame, min(iterations, 50))
         for size in batch_sizes:
-            batched = _load(spec, **options | {"batch_size": size})
-            fits = batched.detect.batch_size == size  # an ONNX file may have a batch of its own
-            row[f"per_s_batch_{size}"] = (
-                _throughput(batched, frame, max(1, min(iterations // size, 20))) if fits else None
-            )
-        row["peak_mb"] = _in_new_process(spec, options) if memory else None
-        rows.append(row | (complexity(detector.config) if detector.config.variant in VARIANTS else {}))
+            row[f"per_s_batch_{size}"] = _throughput(detector, frame, size, max(1, min(iterations // size, 20)))
+        row["peak_mb"] = _peak_alone(detector) if memory else None
+        rows.append(row | (complexity(detector.config) if detector.variant in VARIANTS else {}))
     protocol = {"frame": [640, 480], "warmup": warmup, "iterations": iterations, "repeats": repeats}
-    return new_report("benchmark", detectors[specs[0]].device) | {"protocol": protocol, "models": rows}
+    return new_report("benchmark", detectors[0].device) | {"protocol": protocol, "models": rows}

@@ -19,10 +19,8 @@ from ..models.network import Network, fuse
 @cache
 def complexity(config: ModelConfig) -> dict[str, float]:
     """`parameters`, and `gflops` for one image."""
-    with (
-        torch.device("meta" if config.backbone.name in VITS else "cpu"),
-        torch.random.fork_rng([]),
-    ):  # folding LAB needs values
+    device = "meta" if config.backbone.name in VITS else "cpu"  # folding HGNetV2's learned scales needs their values
+    with torch.device(device), torch.random.fork_rng([]):
         network = fuse(Network(config)).to("meta")
     with FlopCounterMode(display=False) as counter:
         network(torch.empty(1, 3, *config.inference.input_size, device="meta"))

@@ -7,39 +7,40 @@ __all__ = ['fits_fp16', 'export']
 
 # %% ../../nbs/deployment/00_exporting.ipynb #07c6555e
 from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..core import Array, LineaeError, PathLike, require, sha256, unknown, wrap_errors
+from ..core import Array, PathLike, Row, as_path, require, sha256, unknown, wrap_errors
 from ..core.config import to_metadata
 from ..data.dataset import evaluation_split, read_split
 from ..data.split import Split
-from ..evaluation.scoring import agreement, detect_in, metric_for, sample_images, score, truth_for
+from ..evaluation.scoring import detect_in, metric_for, score, truth_for
 from ..io.images import resize
 from ..models.network import Network, has_wide_range
-from ..runtime.backends.torch_backend import TorchBackend
-from ..runtime.detector import Detector, Runner
+from ..runtime.agreement import TOLERANCES, agreement, require_agreement, sample_images
+from ..runtime.detector import Detector
 from ..runtime.devices import choose_device
-from ..runtime.interface import Detections, Interface, inspect_onnx
-from ..runtime.loading import cpu_runner, read_graph, write_engine
-from ..runtime.onnx_graph import quiet, write_onnx
-from lineae.runtime.pipelines import (
-    PixelPipeline,
-    ReferencePipeline,
-    configured,
-    for_inference,
-    reconfigure,
-    safe_precision,
+from lineae.runtime.interface import (
+    EXPORT_SUFFIXES,
+    Detections,
+    InputSize,
+    check_batch_size,
+    check_variant,
+    inspect_onnx,
 )
+from ..runtime.onnx_graph import quiet, write_onnx
+from ..runtime.pipelines import PixelPipeline, ReferencePipeline, for_inference, reconfigure, safe_precision
+from ..runtime.runners import Graph, LoadOptions, Runner, cpu_runner, torch_runner, write_engine
+from ..runtime.snapshots import Snapshot
 from ..weights.downloads import locate
 
 # %% ../../nbs/deployment/00_exporting.ipynb #6c22ac5c
-def _torch_runner(network: Network) -> Runner:
-    return Runner(TorchBackend(network, "cpu"), Interface(network.config, "pixels"), batch_size=1)
+def _exact_runner(network: Network) -> Runner:
+    return torch_runner(network, LoadOptions(fuse=False))
 
 
 def fits_fp16(network: Network, images: Iterable[Array]) -> bool:
@@ -50,10 +51,10 @@ def fits_fp16(network: Network, images: Iterable[Array]) -> bool:
         if isinstance(output, torch.Tensor):
             peaks.append(output.abs().max().item())
 
-    hooks = [module.register_forward_hook(watch) for module in network.backbone.modules()]
-    list(_torch_runner(network)(images))
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for module in network.backbone.modules():
+            hooks.enter_context(module.register_forward_hook(watch))
+        list(_exact_runner(network)(images))
     return bool(peaks) and max(peaks) < torch.finfo(torch.float16).max / 4
 
 # %% ../../nbs/deployment/00_exporting.ipynb #7b2ad7dd
@@ -61,8 +62,8 @@ def _quantise(path: Path, images: list[Array]) -> None:
     import onnx
     from onnxruntime import quantization
 
-    interface, files, _ = inspect_onnx(path)
-    require(len(files) == 1, "a model above 2 GiB cannot be calibrated; export it in bf16")
+    interface, _, data_files = inspect_onnx(path)
+    require(not data_files, "a model above 2 GiB cannot be calibrated; export it in bf16")
     size, batch = interface.config.inference.input_size, interface.batch or 1
     feeds = (interface.feeds(np.stack([resize(rgb, *size)] * batch)) for rgb in images)
 
@@ -70,19 +71,12 @@ def _quantise(path: Path, images: list[Array]) -> None:
         def get_next(self) -> dict[str, Array] | None:
             return next(feeds, None)
 
-    convolutions = [node.name for node in onnx.load(path).graph.node if node.op_type == "Conv"]
-    options = {"ActivationSymmetric": True, "QuantizeBias": False, "CalibMovingAverage": True}
-    options |= {"OpTypesToExcludeOutputQuantization": ["Conv"]}  # type: ignore[dict-item]
+    stem = [node.name for node in onnx.load(path).graph.node if node.op_type == "Conv"][:5]
+    extra: Row = {"ActivationSymmetric": True, "QuantizeBias": False, "CalibMovingAverage": True}
+    extra["OpTypesToExcludeOutputQuantization"] = ["Conv"]
+    options = {"op_types_to_quantize": ["Conv"], "nodes_to_exclude": stem, "per_channel": True, "extra_options": extra}
     with quiet():
-        quantization.quantize_static(
-            path,
-            path,
-            Calibration(),
-            op_types_to_quantize=["Conv"],
-            nodes_to_exclude=convolutions[:5],
-            per_channel=True,
-            extra_options=options,
-        )
+        quantization.quantize_static(path, path, Calibration(), **options)
     model = onnx.load(path)
     onnx.helper.set_model_props(model, to_metadata(interface.config))
     onnx.save(model, path)
@@ -92,34 +86,21 @@ def _spread(split: Split, count: int) -> list[Array]:
     return [split.image(index) for index in np.unique(np.linspace(0, len(split) - 1, count).astype(int))]
 
 
-def _check(
-    expected: list[Detections], runner: Runner, split: Split | None, precision: str, max_drop: float
-) -> dict[str, float]:
-    actual = list(detect_in(runner, split) if split else runner(sample_images()))
-    share, least = agreement(expected, actual), {"fp32": 0.9, "int8": 0.6}.get(precision, 0.8)
-    require(share >= least, f"the export finds only {share:.0%} of torch's best lines; try a higher precision")
+def _detections(runner: Runner, split: Split | None) -> list[Detections]:
+    return list(detect_in(runner, split) if split else runner(sample_images()))
+
+
+def _check(expected: list[Detections], runner: Runner, split: Split | None, precision: str, max_drop: float) -> Row:
+    actual = _detections(runner, split)
+    require_agreement("the export", share := agreement(expected, actual, runner.size, precision), precision)
     if not split:
         return {"agreement": share}
-    keep, metric = len(actual[0].scores), metric_for(split.geometry.name).main
-    before, after = (
-        score((Detections(*(v[:keep] for v in one)) for one in found), split).figures[metric]
-        for found in (expected, actual)
-    )
-    advice = "try a higher precision, or accept the loss with --max-sap-drop"
-    require(
-        before - after <= max_drop, f"the export's {metric} is {after:.2f}, against {before:.2f} in torch; {advice}"
-    )
+    metric, as_many = metric_for(split.geometry.name).main, slice(len(actual[0].scores))
+    before = score((found.select(as_many) for found in expected), split).figures[metric]
+    after = score(actual, split).figures[metric]
+    loss = f"the export's {metric} is {after:.2f}, against {before:.2f} in torch"
+    require(before - after <= max_drop, f"{loss}; try a higher precision, or accept the loss with --max-sap-drop")
     return {"agreement": share, f"torch_{metric}": before, metric: after}
-
-
-def _source_network(model: Detector | PathLike | None, variant: str | None) -> Network:
-    if not isinstance(model, Detector):
-        path = locate(model)
-        if path.suffix.lower() not in (".onnx", ".engine"):
-            return configured(path, variant)
-    elif model.read_network:
-        return model.read_network()
-    raise LineaeError("an exported model cannot be exported again; give its .safetensors or .pth file")
 
 # %% ../../nbs/deployment/00_exporting.ipynb #5e4a7838
 def export(
@@ -127,35 +108,52 @@ def export(
     output: PathLike,
     *,
     precision: str = "fp32",
-    input_size: int | tuple[int, int] | None = None,
+    input_size: InputSize | None = None,
     batch_size: int | None = 1,
     num_select: int | None = None,
     preprocess: bool = False,
     data: PathLike | None = None,
-    max_sap_drop: float = 0.3,
+    max_sap_drop: float | None = None,
     variant: str | None = None,
-) -> dict[str, Any]:
-    """Write `output`, an `.onnx` or `.engine` file, and return how it was checked. A failure leaves no file.
+) -> Row:
+    """Write a model as an ONNX file or a TensorRT engine, and check it against torch. A failure leaves no file.
 
-    `batch_size=None` makes the batch free. `num_select` keeps the best lines only. With `preprocess` the graph takes
-    uint8 images of any size and gives pixels. `data` is a data set to check by, and for `int8` to calibrate on.
+    Args:
+        model: A detector, or a checkpoint as `lineae.load` takes it. None is the bundled model.
+        output: The file to write, whose name ends in `.onnx` or `.engine`.
+        precision: `"fp32"`, `"fp16"`, `"bf16"`, or `"int8"`, which needs `data`.
+        input_size: The network's input size: `512`, `(288, 512)` or `"288x512"`. The default is the model's own.
+        batch_size: The fixed batch size. With None, an ONNX file takes any.
+        num_select: Put out only this many of the best lines. The default is all of them.
+        preprocess: Take uint8 RGB images, of any size in an ONNX file, and give sorted lines in their pixels.
+        data: A data set on which to check the export, and to calibrate `"int8"`.
+        max_sap_drop: The loss of sAP10 on `data` to accept, in points. The default is 0.3.
+        variant: The network, such as `"n"`, in a file that does not state it.
+
+    Returns:
+        The file's `path`, `sha256` and `precision`, and as `agreement` the share of the best lines that are the same
+        as torch's. With `data`, also `sap10` and `torch_sap10`.
     """
-    path, is_engine = Path(output), Path(output).suffix.lower() == ".engine"
-    require(is_engine or path.suffix.lower() == ".onnx", f"{output}: an export's name ends in .onnx or .engine")
-    if precision not in (choices := ("fp32", "fp16", "bf16", "int8")):
-        raise unknown("precision", precision, choices)
+    path = as_path(output)
+    require(path.suffix.lower() in EXPORT_SUFFIXES, f"{output}: an export's name ends in .onnx or .engine")
+    if precision not in TOLERANCES:
+        raise unknown("precision", precision, TOLERANCES)
     require(data or precision != "int8", "int8 needs images to calibrate on; give a data set")
-    require(batch_size is None or 1 <= batch_size <= 1024, f"batch_size must be from 1 to 1024, not {batch_size}")
+    require(data or max_sap_drop is None, "max_sap_drop would have no effect without data to score on; give a data set")
+    check_batch_size(batch_size)
+    is_engine = path.suffix.lower() == ".engine"
+    require(batch_size or not is_engine, "an engine is built for one batch size; give one")
     device = choose_device("cuda") if is_engine else "cpu"
-    network = for_inference(reconfigure(_source_network(model, variant), input_size=input_size), "fp32")
-    config = network.config
-    require(
-        num_select is None or 1 <= num_select <= config.inference.num_queries,
-        f"num_select is from 1 to {config.inference.num_queries}",
-    )
+    if isinstance(model, Detector):
+        network = model.snapshot.network(**model.options.changes)
+        check_variant(network.config, variant)
+    else:
+        network = Snapshot(locate(model), variant).network()
+    config = for_inference(reconfigure(network, input_size=input_size), "fp32").config
+    queries = config.inference.num_queries
+    require(num_select is None or 1 <= num_select <= queries, f"num_select is from 1 to {queries}")
     split = truth_for(evaluation_split(data), config) if data else None
-    exact = _torch_runner(network)
-    expected = list(detect_in(exact, split) if split else exact(sample_images()))
+    expected = _detections(_exact_runner(network), split)
 
     weights = "fp32" if precision == "int8" else safe_precision(config, precision)
     if precision == "fp16" and has_wide_range(config) and split and fits_fp16(network, _spread(split, 8)):
@@ -172,10 +170,17 @@ def export(
             write_onnx(pipeline, onnx_file, batch_size)
             if data and split and precision == "int8":
                 _quantise(onnx_file, _spread(read_split(data, "train") or split, 64))
-            graph = read_graph(onnx_file)
+            graph = Graph(lambda: nullcontext(onnx_file), *inspect_onnx(onnx_file)[:2])
             runner = write_engine(graph, draft, device, batch_size or 1) if is_engine else cpu_runner(graph)
-            checks = _check(expected, runner, split, precision, max_sap_drop)
+            # What was asked for sets the tolerance, so that an FP32 export cannot pass as a lower precision.
+            held_to = "bf16" if "bf16" in weights else precision
+            checks = _check(expected, runner, split, held_to, 0.3 if max_sap_drop is None else max_sap_drop)
             del runner  # Windows cannot move a file that is open
+            report = {
+                "path": str(path),
+                "sha256": sha256(draft),
+                "precision": precision if precision == "int8" else weights,
+            }
             for file in sorted(Path(folder).iterdir(), reverse=True):  # the main file last
                 file.replace(path.with_name(file.name))
-    return {"path": str(path), "sha256": sha256(path), "precision": "int8" if precision == "int8" else weights} | checks
+    return report | checks

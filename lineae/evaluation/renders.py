@@ -9,7 +9,7 @@ __all__ = ['RenderOptions', 'render']
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core import atomic_folder, require
+from ..core import PathLike, as_path, atomic_folder, require
 from ..data.split import Split
 from ..io.images import write_image
 from ..lines import Lines
@@ -20,10 +20,20 @@ from ..viz import side_by_side
 # %% ../../nbs/evaluation/02_renders.ipynb #784cf15b
 @dataclass(frozen=True)
 class RenderOptions:
-    count: int = 10  # the first images of the split
+    """What to draw.
+
+    Args:
+        count: How many images to draw, from the start of the split.
+        score_threshold: The lowest score of a prediction that is drawn.
+        max_predictions: The most predictions to draw on an image.
+        line_width: The width of a line in pixels. The default follows the image's size.
+        endpoints: Mark the ends of each line.
+    """
+
+    count: int = 10
     score_threshold: float = 0.3
     max_predictions: int = 100
-    line_width: int | None = None  # by default, from the image's size
+    line_width: int | None = None
     endpoints: bool = False
 
 
@@ -33,9 +43,9 @@ def _check_replaceable(folder: Path, listing: str) -> None:
     require(free and not folder.is_symlink(), f"{folder}: holds other files than renders; choose another folder")
 
 
-def render(split: Split, folder: Path, options: RenderOptions, detect: Detect | None = None) -> None:
+def render(split: Split, folder: PathLike, options: RenderOptions, detect: Detect | None = None) -> None:
     """Draw the labels; or, given `detect`, the truth on the left and the predictions on the right."""
-    _check_replaceable(folder, listing := ".renders")
+    _check_replaceable(folder := as_path(folder), listing := ".renders")
     require(options.line_width is None or 0 < options.line_width < 1000, "a line's width is from 1 to 999 pixels")
     selection, names = Selection(options.score_threshold, options.max_predictions), []
     with atomic_folder(folder, replace=True) as draft:

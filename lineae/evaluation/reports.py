@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import lineae
-from ..core import Row, sha256
+from ..core import Row
 from ..runtime.detector import Detector
 from ..runtime.devices import hardware_name, versions
-from ..weights.downloads import read_notes
 
 # %% ../../nbs/evaluation/03_reports.ipynb #f8194628
 Report = dict[str, Any]
@@ -29,13 +28,12 @@ def new_report(kind: str, device: str) -> Report:
 
 def describe(detector: Detector) -> Report:
     """Which model a detector holds, and how it runs."""
-    path, config = detector.path, detector.config
     return {
-        "model": path and str(path.absolute()),
-        "notes": path and read_notes(path),
-        "sha256": path and sha256(path),
-        "variant": config.variant,
-        "input_size": list(config.inference.input_size),
+        "model": detector.path and str(detector.path),
+        "notes": detector.snapshot.notes(),
+        "sha256": detector.snapshot.sha256,
+        "variant": detector.variant,
+        "input_size": list(detector.input_size),
         "backend": detector.backend,
         "precision": detector.precision,
     }
@@ -51,7 +49,11 @@ def cell_text(value: object) -> str:
 
 
 def text_table(rows: Sequence[Row]) -> str:
-    """Aligned columns, for a terminal."""
+    """Lay records out in aligned columns, for a terminal.
+
+    Args:
+        rows: One dictionary for each row. Their keys are the columns, and a missing value is shown as a dash.
+    """
     cells = [columns_of(rows), *([cell_text(row.get(name)) for name in columns_of(rows)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)

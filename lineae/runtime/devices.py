@@ -17,14 +17,10 @@ from pathlib import Path
 from ..core import LineaeError, require
 
 # %% ../../nbs/runtime/01_devices.ipynb #5aac76dc
-def _has_driver() -> bool:
-    with suppress(OSError):
-        return bool(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"))
-    return False
-
-
 def _gpu_count() -> int:
-    if not _has_driver():
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
         return 0
     import torch
 
@@ -44,9 +40,7 @@ def choose_device(device: object = "auto") -> str:
     if name == "auto":
         return "cuda:0" if _gpu_count() else "cpu"
     if name != "cpu" and gpu_index(name) >= (count := _gpu_count()):
-        raise LineaeError(
-            f"{name} was asked for, but torch finds {count} GPUs; install a CUDA build, or use device cpu"
-        )
+        raise LineaeError(f"{name} was asked for, but torch finds {count} GPUs; install a CUDA build, or use the cpu")
     return name
 
 

@@ -8,15 +8,15 @@ __all__ = ['cpu_has_bf16', 'OpenVinoBackend']
 # %% ../../../nbs/runtime/backends/02_openvino.ipynb #d2b230e5
 import sys
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ...core import Array, cached, fingerprint, wrap_errors
 from ..devices import cpu_facts, hardware_name
+from ..forks import PerProcess
 
 # %% ../../../nbs/runtime/backends/02_openvino.ipynb #654a031d
-@cache
+@PerProcess
 def _core() -> Any:
     converter = "openvino.tools.ovc"
     hidden = converter not in sys.modules
@@ -42,6 +42,7 @@ class OpenVinoBackend:
         core = _core()
         # Unpinned threads can give way to those that read and draw.
         options = {"INFERENCE_PRECISION_HINT": "dynamic" if cpu_has_bf16() else "f32", "ENABLE_CPU_PINNING": False}
+        options |= {"NUM_STREAMS": "0"} if _core.forked else {}
         version = core.get_versions("CPU")["CPU"].build_number
         key = fingerprint(content, options, version, hardware_name("cpu"), cpu_facts().get("flags"))
 

@@ -15,7 +15,7 @@ import torch
 
 from ...core import Array, LineaeError, atomic, read_json, require, sha256, wrap_errors, write_json
 from ...core.config import ModelConfig, to_metadata
-from ..interface import Interface, recognise
+from ..interface import Interface, engine_metadata_file, recognise
 
 # %% ../../../nbs/runtime/backends/03_tensorrt.ipynb #93242b38
 OUR_ENGINE = "lineae"
@@ -25,14 +25,9 @@ def import_tensorrt() -> Any:
     """The `tensorrt` module."""
     with wrap_errors("tensorrt", "is needed for this back end; pip install tensorrt", ImportError):
         import tensorrt
-    require(
-        int(tensorrt.__version__.split(".")[0]) >= 10, f"TensorRT {tensorrt.__version__} is too old; install 10 or 11"
-    )
+    version = tensorrt.__version__
+    require(int(version.split(".")[0]) >= 10, f"TensorRT {version} is too old; install 10 or 11")
     return tensorrt
-
-
-def _sidecar(engine: Path) -> Path:
-    return engine.with_name(f"{engine.name}.json")
 
 
 def build_engine(
@@ -58,7 +53,7 @@ def build_engine(
     require(plan is not None, f"{onnx_file}: TensorRT could not build an engine; its log above says why")
     with atomic(engine) as draft:
         draft.write_bytes(plan)
-    write_json(_sidecar(engine), to_metadata(config) | {"sha256": sha256(engine)})
+    write_json(engine_metadata_file(engine), to_metadata(config) | {"sha256": sha256(engine)})
 
 # %% ../../../nbs/runtime/backends/03_tensorrt.ipynb #d51f50f3
 class TensorRtBackend:
@@ -89,8 +84,9 @@ class TensorRtBackend:
     def _metadata(self, path: Path) -> dict[str, str]:
         if self.engine.name != OUR_ENGINE:
             return {}
-        metadata = read_json(_sidecar(path)) if _sidecar(path).is_file() else {}
-        require(metadata.get("sha256") == sha256(path), f"needs the {_sidecar(path).name} that was written with it")
+        file = engine_metadata_file(path)
+        metadata = read_json(file) if file.is_file() else {}
+        require(metadata.get("sha256") == sha256(path), f"needs the {file.name} that was written with it")
         return metadata
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
