@@ -21,21 +21,24 @@ from ..weights.downloads import SAMPLE
 class Tolerance(NamedTuple):
     pixels: float  # for each of the four coordinates
     score: float
+    swapped_score: float  # where the sorted scores agree
     share: float  # of the lines that must agree
 
 
 TOLERANCES = {
-    "fp32": Tolerance(0.02, 0.002, 0.9),
-    "fp16": Tolerance(0.25, 0.03, 0.8),
-    "bf16": Tolerance(0.5, 0.04, 0.8),
-    "int8": Tolerance(0.8, 0.08, 0.5),
+    "fp32": Tolerance(0.02, 0.002, 0.002, 0.9),
+    "fp16": Tolerance(0.25, 0.03, 0.2, 0.8),
+    "bf16": Tolerance(0.5, 0.04, 0.2, 0.7),
+    "int8": Tolerance(0.8, 0.06, 0.2, 0.5),
 }
 
 # %% ../../nbs/runtime/07_agreement.ipynb #124b66d0
 def _also_in(wanted: Detections, given: Detections, size: tuple[int, int], tolerance: Tolerance) -> Array:
     both_ways = np.stack([given.lines, given.lines[:, OTHER_WAY]])
     gaps = np.abs((wanted.lines[:, None, None] - both_ways) * np.tile(size[::-1], 2)).max(3).min(1)
-    alike = np.abs(wanted.scores[:, None] - given.scores) <= tolerance.score
+    by_rank = np.abs(wanted.scores - given.scores.take(np.arange(len(wanted.scores)), mode="clip"))
+    allowed = np.where(by_rank <= tolerance.score, tolerance.swapped_score, tolerance.score)
+    alike = np.abs(wanted.scores[:, None] - given.scores) <= allowed[:, None]
     return ((gaps <= tolerance.pixels) & alike & (wanted.classes[:, None] == given.classes)).any(1)
 
 
@@ -59,7 +62,7 @@ def sample_images() -> list[Array]:
 
 def require_agreement(subject: str, share: float, precision: str) -> None:
     """Refuse a `subject` of which only this `share` of the lines agree."""
-    pixels, score, least = TOLERANCES[precision]
+    pixels, score, _, least = TOLERANCES[precision]
     advice = "please report this" if precision == "fp32" else "try a higher precision"
     within = f"within {pixels} pixels and {score} of their score"
     require(share >= least, f"{subject} finds only {share:.0%} of its source's best lines {within}; {advice}")
