@@ -49,7 +49,7 @@ def describe_type(kind: Any) -> str:
         case types.TupleType():
             return f"{len(kind.item_types)} values, each {describe_type(kind.item_types[0])}"
         case types.VarTupleType():
-            return f"a list, each {describe_type(kind.item_type)}"
+            return f"one value or a list, each {describe_type(kind.item_type)}"
         case types.IntType() | types.FloatType():
             noun = "a whole number" if isinstance(kind, types.IntType) else "a number"
             bounds = {"above": kind.gt, "from": kind.ge, "below": kind.lt, "up to": kind.le}
@@ -87,6 +87,7 @@ class Option:
     needs: Mapping[str, bool | str] = field(default_factory=dict)
     name: str = ""  # the flat name, which is also the one in stored files
     alias: str = ""  # a second spelling
+    shown: str = ""  # whichever of those two the help and the messages use
     parse: Callable[[Any], Any] = lambda value: value
     default: Any = None
     kind: Any = Any
@@ -111,7 +112,7 @@ class Option:
                 plain = [plain] * len(getattr(kind, "item_types", [None]))
             return msgspec.convert(plain, self.kind)
         except (msgspec.ValidationError, AttributeError):
-            raise LineaeError(f"{self.alias or self.name} must be {self.allowed}, not {value!r}") from None
+            raise LineaeError(f"{self.shown} must be {self.allowed}, not {value!r}") from None
 
 
 def describe_need(name: str, wanted: bool | str) -> str:
@@ -145,7 +146,8 @@ class Options:
         for member in fields(cls):
             if declared := member.metadata.get("option"):
                 name, needs = declared.name or cls.prefix + member.name, {**cls.needs, **declared.needs}
-                declared = replace(declared, name=name, needs=needs, kind=member.type)
+                shown = declared.alias if declared.alias == member.name else name
+                declared = replace(declared, name=name, shown=shown, needs=needs, kind=member.type)
             found[member.name] = declared or member.type
         return found
 
@@ -205,7 +207,7 @@ def refuse_changes(stored: Options, changes: Mapping[str, Any], allowed: Collect
         before, change = values[name], declared[name].change
         direction = {Change.GROW: 1, Change.SHRINK: -1}.get(change)
         may = change in allowed and (not direction or (before and now and direction * (now - before) > 0))
-        require(now == before or may, f"has {name}={before!r}, not {now!r}; {advice}")
+        require(now == before or may, f"has {declared[name].shown}={before!r}, not {now!r}; {advice}")
 
 # %% ../../nbs/core/03_options.ipynb #92cad6a2
 def option_groups(config: type[Options]) -> dict[str, list[Option]]:
@@ -223,7 +225,7 @@ def options_help(*configs: type[Options]) -> str:
         rows.append(f"\n{title.removesuffix('.')}:")
         for one in options:
             needs = ", ".join(describe_need(*need) for need in one.needs.items())
-            text = f"{one.alias or one.name}={one.default!r}: {one.about} Takes {one.allowed}."
+            text = f"{one.shown}={one.default!r}: {one.about} Takes {one.allowed}."
             text += f" Only {needs}." if needs else ""
             rows.append(textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="      "))
     return "\n".join(rows)

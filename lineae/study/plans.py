@@ -175,8 +175,8 @@ def describe_plan(tasks: Sequence[Task]) -> Iterator[str]:
         yield str(task)
 
 # %% ../../nbs/study/07_plans.ipynb #c0d040a4
-def run_plan(tasks: Sequence[Task], root: PathLike) -> list[str]:
-    """Do what remains, and return the names of the tasks that were run."""
+def run_plan(tasks: Sequence[Task], root: PathLike, launcher: Sequence[str]) -> list[str]:
+    """Do what remains, and return the names of the tasks that were run. `launcher` is the words that start lineae."""
     record, ran = as_path(root) / "plan.json", []
     earlier = read_json(record) if record.exists() else {}
     for task in tasks:
@@ -186,7 +186,7 @@ def run_plan(tasks: Sequence[Task], root: PathLike) -> list[str]:
     for task in (task for task in tasks if not task.proof.exists()):
         resume = ["--resume"] * (task.words[0] == "train" and task.proof.with_name("state.pt").exists())
         print(f"# {task.name}", file=sys.stderr, flush=True)
-        done = subprocess.run([sys.executable, "-m", "lineae.cli", *task.words, *resume])
+        done = subprocess.run([*launcher, *task.words, *resume])
         finished = done.returncode == 0 and task.proof.exists()
         require(finished, f"`{task.name}` did not finish; mend that, and run the plan again")
         ran.append(task.name)

@@ -63,7 +63,13 @@ def _time_phases(state: TrainState, warmup: int, iterations: int) -> dict[str, f
 
 # %% ../../nbs/study/06_profiling.ipynb #a0ee9c38
 def profile(warmup: int = 10, iterations: int = 20, **options: Any) -> Report:
-    """Take real steps with `lineae.train`'s `options`. With `multi_scale`, warm up until each size has come twice."""
+    """Take real training steps, and report how long their phases take.
+
+    Args:
+        warmup: The steps to take first. With `multi_scale`, give enough for each size to come twice.
+        iterations: The steps to time.
+        options: Those of `lineae.train`.
+    """
     require(min(warmup, iterations) > 0, "warmup and iterations must be at least 1")
     options, changes = sort_options({"skip_eval": True}, options)
     with joined(options.get("device", "auto")) as ranks:
