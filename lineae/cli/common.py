@@ -57,7 +57,7 @@ class Parser(argparse.ArgumentParser):
         spellings = [f"--{name}".replace("_", "-") for name in dict.fromkeys(names.split())]
         self.add_argument(*spellings, help=about.replace("%", "%%"), default=details.pop("default", None), **details)
 
-    def parameters(self, function: Callable[..., Any], *arguments: str) -> None:
+    def parameters(self, function: Callable[..., Any], *arguments: str, prefix: str = "") -> None:
         """Add a flag for each of these `arguments` of a function, with its type, its description and its default."""
         for names in arguments:
             parameter = inspect.signature(function).parameters[names.split()[0]]
@@ -66,7 +66,8 @@ class Parser(argparse.ArgumentParser):
             details |= {"nargs": "*" if "int" in types else "+"} if types & {"Sequence", "tuple"} else {}
             about, required = argument_help(function).get(parameter.name, ""), default is parameter.empty
             about += f" The default is {default}." if default and not required and "efault" not in about else ""
-            self.flag(names, about, required=required, **{"action": "store_true"} if "bool" in types else details)
+            details = {"action": "store_true"} if "bool" in types else details
+            self.flag(prefix + names, about, dest=parameter.name, required=required, **details)
 
     def options(self, config: type[Options], *options: str) -> None:
         """Add a flag for each of these `options` of a config, from its declaration."""

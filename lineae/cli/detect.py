@@ -60,7 +60,7 @@ def evaluate(parser: Parser) -> None:
     parser.flag("json output", "Write the report to this file.", metavar="FILE")
     parser.parameters(evaluate, "plot", "num_select", "render_dir render_output_dir", "render_only")
     rendering = [field.name for field in fields(RenderOptions)]
-    parser.parameters(RenderOptions, *(f"{name} render_{name}" for name in rendering))
+    parser.parameters(RenderOptions, *rendering, prefix="render_")
     add_model_flags(parser)
     flags, rendered = parser.read(), {}
     if given(flags, *rendering, "render_dir", "render_only"):
