@@ -24,16 +24,20 @@ def _print_splits(splits: Mapping[str, Row]) -> None:
 def check(parser: Parser) -> None:
     """Check data sets as training would, and count what is in them."""
     from lineae.data.checks import inspect, refuse_crowds, refuse_overlap, summarise
-    from lineae.data.dataset import PARTS, named_sources, read_splits
+    from lineae.data.dataset import named_sources, read_dataset
 
     parser.add_argument("sources", nargs="*", metavar="DIR", help="A data set.")
     parser.flag("data", "The same as DIR.", action="append", default=[], metavar="DIR")
     parser.flag("variant", "The network whose queries an image's lines must not outnumber; by default n.", default="n")
     flags = parser.read()
     sources = named_sources([*flags.sources, *flags.data])
-    splits = {(name, part): inspect(split) for name, path in sources.items() for part, split in read_splits(path)}
+    splits = {
+        (name, part): inspect(split)
+        for name, path in sources.items()
+        for part, split in read_dataset(path).splits.items()
+    }
     _print_splits({" ".join(key): summarise(checked.split) for key, checked in splits.items()})
-    training, validation = ([checked for key, checked in splits.items() if key[1] == part] for part in PARTS)
+    training, validation = ([checked for key, checked in splits.items() if key[1] == part] for part in ("train", "val"))
     require(any(len(checked.split.labels.lines) for checked in training or validation), "no image has any lines")
     for checked in training:
         refuse_crowds(checked.split, variant_config(flags.variant).inference.num_queries)

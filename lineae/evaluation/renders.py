@@ -50,7 +50,7 @@ def render(split: Split, folder: PathLike, options: RenderOptions, detect: Detec
     selection, names = Selection(options.score_threshold, options.max_predictions), []
     with atomic_folder(folder, replace=True) as draft:
         for index in range(min(options.count, len(split))):
-            (path, size, labels), rgb = split[index], split.image(index)
+            (path, size, labels, _), rgb = split[index], split.image(index)
             if detect is None:
                 truth = Lines(labels.lines, labels.scores, labels.classes, *size, image=rgb, geometry=split.geometry)
                 drawn = truth.draw(options.line_width, options.endpoints)

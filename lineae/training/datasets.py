@@ -12,7 +12,7 @@ from typing import Any
 
 from ..core import require
 from ..data.checks import Inspected, hold_out, inspect, refuse_overlap, summarise
-from ..data.dataset import evaluation_split, named_sources, read_splits
+from ..data.dataset import evaluation_split, named_sources, read_dataset
 from ..data.formats.coco import annotation_file, image_folder
 from ..data.split import Split, used_classes
 from ..data.synthetic import Synthetic, parse_synthetic
@@ -52,7 +52,7 @@ def gather(options: DataOptions, validate: bool = True) -> TrainingData:
     training: dict[str, Inspected] = {}
     validation: dict[str, Inspected] = {}
     for name, path in (named_sources(paths) if paths else {}).items():
-        for part, split in read_splits(path):
+        for part, split in read_dataset(path, ("train", "val")).splits.items():
             (training if part == "train" else validation)[name] = inspect(replace(split, name=name))
     for name, path in (named_sources(options.val_data) if options.val_data else {}).items():
         require(name not in validation, f"two validation sets are called {name!r}; name one, as in other=PATH")

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..core import LineaeError, PathLike
 from ..data.checks import summarise
-from ..data.dataset import Part
 from ..data.gallery import open_gallery
+from ..data.report import Part
 from ..data.split import Split
 from ..geometry.segments import angles, lengths
 from ..viz import new_figure

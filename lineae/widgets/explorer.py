@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from ..core import Array, PathLike, wrap_errors
-from ..data.dataset import Part
 from ..data.gallery import Gallery, open_gallery
+from ..data.report import Part
 from ..data.split import Labels
 from ..evaluation.metrics import SapEvaluator, match
 from ..evaluation.scoring import match_image, truth_for
