@@ -58,7 +58,7 @@ def evaluate(parser: Parser) -> None:
 
     parser.flag("data dataset", "The data sets.", action="extend", nargs="+", required=True, metavar="[NAME=]DIR")
     parser.flag("json output", "Write the report to this file.", metavar="FILE")
-    parser.parameters(evaluate, "plot", "num_select", "render_dir render_output_dir", "render_only")
+    parser.parameters(evaluate, "split", "classes", "plot", "num_select", "render_dir render_output_dir", "render_only")
     rendering = [field.name for field in fields(RenderOptions)]
     parser.parameters(RenderOptions, *rendering, prefix="render_")
     add_model_flags(parser)
@@ -78,7 +78,7 @@ def export(parser: Parser) -> None:
 
     parser.flag("model checkpoint", MODEL_HELP)
     parser.parameters(export, "output", "precision", "batch_size", "num_select topk", "preprocess", "variant")
-    parser.parameters(export, "data", "max_sap_drop")
+    parser.parameters(export, "data", "split", "max_sap_drop")
     parser.options(InferenceOptions, "input_size spatial_size")
     parser.flag("dynamic_batch", "Take batches of any size.", action="store_true")
     parser.flag("report json", "Write how it was checked to this file.", metavar="FILE")
@@ -89,6 +89,7 @@ def export(parser: Parser) -> None:
         write_json(flags.report, report)
     metrics = (name.removeprefix("torch_") for name in report if name.startswith("torch_"))
     scores = "".join(f"; {name} {report[name]:.2f}, against {report[f'torch_{name}']:.2f}" for name in metrics)
+    scores += f", on the {report['split']} images" if scores else ""
     print(f"wrote {flags.output} in {report['precision']}; {report['agreement']:.0%} of its lines agree{scores}")
 
 # %% ../../nbs/cli/01_detect.ipynb #2e7f280a

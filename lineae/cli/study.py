@@ -55,13 +55,13 @@ def qualify(parser: Parser) -> None:
 def report(parser: Parser) -> None:
     """Compare runs: means, intervals, paired differences and Pareto sets."""
     from lineae.evaluation.reports import text_table
-    from lineae.study.comparison import compare, save_study
+    from lineae.study.comparison import compare, save_study, scored_on
 
     parser.add_argument("paths", nargs="+", metavar="REPORTS", help=argument_help(compare)["paths"])
     parser.parameters(compare, "dataset", "metric", "baseline")
     parser.flag("output", "Write JSON, CSV, LaTeX and a plot into this folder.", metavar="DIR")
     study = call(compare, flags := parser.read())
-    print(f"{study['metric']} on {study['dataset']}{' (model-labelled)' * study['model_labelled']}")
+    print(f"{study['metric']} on {scored_on(study)}{' (model-labelled)' * study['model_labelled']}")
     for rows in filter(None, (study["runs"], study["groups"], study["paired"])):
         print("\n" + text_table([{name: value for name, value in row.items() if name != "sha256"} for row in rows]))
     if flags.output:

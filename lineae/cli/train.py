@@ -14,9 +14,9 @@ from ..core.options import options_help, parse_assignments
 from ..training.options import TrainConfig
 
 # %% ../../nbs/cli/03_train.ipynb #55a7a23e
-_FLAGS = ["data", "val_data", "ensemble", "output_dir", "variant", "init_checkpoint", "init_backbone_checkpoint"]
+_FLAGS = ["data", "val_data", "classes", "ensemble", "output_dir", "variant", "init_checkpoint"]
 _FLAGS += ["recipe", "epochs", "batch_size", "device", "amp", "seed", "num_workers", "selection_best_dataset"]
-_FLAGS += ["skip_eval", "max_train_steps", "part_minutes", "verify_optimizer_step"]
+_FLAGS += ["init_backbone_checkpoint", "skip_eval", "max_train_steps", "part_minutes", "verify_optimizer_step"]
 _DEFAULTS = "These are all the options. The recipe, and the variant or checkpoint, replace some of their defaults.\n"
 
 

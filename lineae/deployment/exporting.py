@@ -16,9 +16,9 @@ import torch
 
 from ..core import Array, PathLike, Row, as_path, require, sha256, unknown, wrap_errors
 from ..core.config import to_metadata
-from ..data.dataset import evaluation_split, read_split
+from ..data.dataset import read_split
 from ..data.split import Split
-from ..evaluation.scoring import detect_in, metric_for, score, truth_for
+from ..evaluation.scoring import detect_in, images_to_score, metric_for, score, truth_for
 from ..io.images import resize
 from ..models.network import Network, has_wide_range
 from ..runtime.agreement import TOLERANCES, agreement, require_agreement, sample_images
@@ -113,6 +113,7 @@ def export(
     num_select: int | None = None,
     preprocess: bool = False,
     data: PathLike | None = None,
+    split: PathLike | None = None,
     max_sap_drop: float | None = None,
     variant: str | None = None,
 ) -> Row:
@@ -127,36 +128,37 @@ def export(
         num_select: Put out only this many of the best lines. The default is all of them.
         preprocess: Take uint8 RGB images, of any size in an ONNX file, and give sorted lines in their pixels.
         data: A data set on which to check the export, and to calibrate `"int8"`.
+        split: The images of `data` to check on, as in `lineae.evaluate`.
         max_sap_drop: The loss of sAP10 on `data` to accept, in points. The default is 0.3.
         variant: The network, such as `"n"`, in a file that does not state it.
 
     Returns:
         The file's `path`, `sha256` and `precision`, and as `agreement` the share of the best lines that are the same
-        as torch's. With `data`, also `sap10` and `torch_sap10`.
+        as torch's. With `data`, also `sap10`, `torch_sap10` and the `split` that they were taken on.
     """
     path = as_path(output)
     require(path.suffix.lower() in EXPORT_SUFFIXES, f"{output}: an export's name ends in .onnx or .engine")
     if precision not in TOLERANCES:
         raise unknown("precision", precision, TOLERANCES)
     require(data or precision != "int8", "int8 needs images to calibrate on; give a data set")
-    require(data or max_sap_drop is None, "max_sap_drop would have no effect without data to score on; give a data set")
+    for name, value in {"max_sap_drop": max_sap_drop, "split": split}.items():
+        require(data or value is None, f"{name} would have no effect without data to score on; give a data set")
     check_batch_size(batch_size)
     is_engine = path.suffix.lower() == ".engine"
     require(batch_size or not is_engine, "an engine is built for one batch size; give one")
     device = choose_device("cuda") if is_engine else "cpu"
-    if isinstance(model, Detector):
-        network = model.snapshot.network(**model.options.changes)
-        check_variant(network.config, variant)
-    else:
-        network = Snapshot(locate(model), variant).network()
+    snapshot = model.snapshot if isinstance(model, Detector) else Snapshot(locate(model), variant)
+    network = snapshot.network(**model.options.changes if isinstance(model, Detector) else {})
+    check_variant(network.config, variant)
     config = for_inference(reconfigure(network, input_size=input_size), "fp32").config
     queries = config.inference.num_queries
     require(num_select is None or 1 <= num_select <= queries, f"num_select is from 1 to {queries}")
-    split = truth_for(evaluation_split(data), config) if data else None
-    expected = _detections(_exact_runner(network), split)
+    part, labelled, _ = images_to_score(data, snapshot.notes(), split) if data else (None, None, None)
+    truth = truth_for(labelled, config) if labelled else None
+    expected = _detections(_exact_runner(network), truth)
 
     weights = "fp32" if precision == "int8" else safe_precision(config, precision)
-    if precision == "fp16" and has_wide_range(config) and split and fits_fp16(network, _spread(split, 8)):
+    if precision == "fp16" and has_wide_range(config) and truth and fits_fp16(network, _spread(truth, 8)):
         weights = "fp16"
     for_inference(network.to(memory_format=torch.contiguous_format), weights)  # type: ignore[call-overload]
     pipeline = (
@@ -168,13 +170,13 @@ def export(
             draft = Path(folder) / path.name
             onnx_file = Path(elsewhere) / "model.onnx" if is_engine else draft
             write_onnx(pipeline, onnx_file, batch_size)
-            if data and split and precision == "int8":
-                _quantise(onnx_file, _spread(read_split(data, "train") or split, 64))
+            if data and truth and precision == "int8":
+                _quantise(onnx_file, _spread(read_split(data, "train") or truth, 64))
             graph = Graph(lambda: nullcontext(onnx_file), *inspect_onnx(onnx_file)[:2])
             runner = write_engine(graph, draft, device, batch_size or 1) if is_engine else cpu_runner(graph)
             # What was asked for sets the tolerance, so that an FP32 export cannot pass as a lower precision.
             held_to = "bf16" if "bf16" in weights else precision
-            checks = _check(expected, runner, split, held_to, 0.3 if max_sap_drop is None else max_sap_drop)
+            checks = _check(expected, runner, truth, held_to, 0.3 if max_sap_drop is None else max_sap_drop)
             del runner  # Windows cannot move a file that is open
             report = {
                 "path": str(path),
@@ -183,4 +185,4 @@ def export(
             }
             for file in sorted(Path(folder).iterdir(), reverse=True):  # the main file last
                 file.replace(path.with_name(file.name))
-    return report | checks
+    return report | checks | ({"split": part} if part else {})

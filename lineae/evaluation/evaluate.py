@@ -6,15 +6,16 @@
 __all__ = ['Evaluation', 'evaluate']
 
 # %% ../../nbs/evaluation/04_evaluate.ipynb #a0d35e8b
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
 from ..core import PathLike, Row, as_path, require
-from ..data.dataset import Datasets, evaluation_split, named_sources
+from ..data.dataset import Datasets, named_sources
 from .metrics import THRESHOLDS
 from .renders import RenderOptions, render
 from .reports import cell_text, columns_of, describe, new_report, text_table
-from .scoring import detect_in, score, truth_for
+from .scoring import detect_in, images_to_score, score, truth_for
 from ..geometry.shapes import geometry_named
 from ..runtime.detector import Detector
 from ..viz import plot_precision_recall, save_figure
@@ -29,25 +30,32 @@ class Evaluation(dict[str, Any]):
         for name, entry in self.get("datasets", {}).items():
             totals = {key: entry[key] for key in entry if key.startswith(("sap", "deploy", "ap")) and "/" not in key}
             label = f"{name} (model-labelled)" if entry["model_labelled"] else name
-            rows.append({"data": label, "images": entry["pictures"]} | totals)
+            rows.append({"data": label, "split": entry["split"], "images": entry["pictures"]} | totals)
             for kind in (key.partition("/")[2] for key in entry if key.startswith("sap10/")):
                 rows.append({"data": f"  {kind}"} | {f"sap{t}": entry[f"sap{t}/{kind}"] for t in THRESHOLDS})
         return rows
 
+    def remarks(self) -> list[str]:
+        """What was left out of each data set when it was read."""
+        return [f"{name}: {remark}" for name, entry in self.get("datasets", {}).items() for remark in entry["remarks"]]
+
     def __repr__(self) -> str:
-        return text_table(rows) if (rows := self.rows()) else super().__repr__()
+        return "\n".join([text_table(rows), *self.remarks()]) if (rows := self.rows()) else super().__repr__()
 
     def _repr_html_(self) -> str:
         columns = columns_of(rows := self.rows())
         head = "".join(f"<th>{name}</th>" for name in columns)
         body = ("".join(f"<td>{escape(cell_text(row.get(name)))}</td>" for name in columns) for row in rows)
-        return f"<table>{''.join(f'<tr>{cells}</tr>' for cells in (head, *body))}</table>"
+        remarks = "".join(f"<p>{escape(remark)}</p>" for remark in self.remarks())
+        return f"<table>{''.join(f'<tr>{cells}</tr>' for cells in (head, *body))}</table>{remarks}"
 
 # %% ../../nbs/evaluation/04_evaluate.ipynb #e5d6a065
 def evaluate(
     detector: Detector,
     data: Datasets,
     *,
+    split: PathLike | None = None,
+    classes: Sequence[str] = (),
     num_select: int | None = None,
     plot: PathLike | None = None,
     render_dir: PathLike | None = None,
@@ -58,8 +66,10 @@ def evaluate(
 
     Args:
         detector: What `lineae.load` returned.
-        data: A data set's folder, a list of them, or a dictionary from names to folders. Each is scored on its
-            validation split, or as a whole if it has none.
+        data: A data set's folder, a list of them, or a dictionary from names to folders.
+        split: The images to score on: `"train"`, `"val"`, `"test"`, or a run's folder for the images that it held out.
+            The default is those that the model's own run held out, else the validation split, else the test split.
+        classes: Score only these classes. The default is those that the model's run kept, usually all.
         num_select: How many lines of each image count for `deploy_sap*`. The default is the model's, usually 300.
         plot: An image file in which to draw precision against recall.
         render_dir: A folder in which to draw the labels beside the predictions for the first images.
@@ -80,23 +90,25 @@ def evaluate(
         geometry_named(detector.config.geometry).require_lines(name)
     settings, curves = detector.config.inference, {}
     keep = num_select or settings.num_select
-    splits = {name: evaluation_split(path) for name, path in named_sources(data).items()}
+    notes = detector.snapshot.notes()
+    chosen = {name: images_to_score(path, notes, split, classes) for name, path in named_sources(data).items()}
     report = new_report("render" if render_only else "evaluation", detector.device) | describe(detector)
     report |= {"quality_exponent": settings.quality_exponent, "num_select": keep, "datasets": {}}
-    for name, stored in splits.items():
-        split = truth_for(stored, detector.config)
-        entry: Row = {"sha256": stored.digest(), "pictures": len(split), "model_labelled": split.model_labelled}
+    for name, (part, stored, source) in chosen.items():
+        truth = truth_for(stored, detector.config)
+        entry: Row = {"split": part, "sha256": stored.digest(), "pictures": len(truth)}
+        entry |= {"model_labelled": truth.model_labelled, "remarks": str(source.report).splitlines()}
         report["datasets"][name] = entry
         if render_dir:
             entry["renders"] = str(as_path(render_dir).absolute() / name)
-            render(split, entry["renders"], render_options, detector.detect)
+            render(truth, entry["renders"], render_options, detector.detect)
         if render_only:
             continue
-        scores, by_class = score(detect_in(detector.detect, split), split, keep)
+        scores, by_class = score(detect_in(detector.detect, truth), truth, keep)
         entry |= scores
         report = scores | report | {f"{name}_{metric}": value for metric, value in scores.items()}
         for kind, curve in by_class.items():
-            label = f"{name} {kind}" if len(split.class_names) > 1 else name
+            label = f"{name} {part} {kind}" if len(truth.class_names) > 1 else f"{name} {part}"
             curves[f"{label}: sAP10 {scores.get(f'sap10/{kind}', scores['sap10']):.1f}"] = curve
     if plot:
         save_figure(plot_precision_recall(curves), as_path(plot))

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core import PathLike, as_path, atomic_folder, require
-from ..data.split import Split
+from ..data.split import Split, region_outlines
 from ..io.images import write_image
 from ..lines import Lines
 from ..runtime.detector import Selection
 from ..runtime.interface import Detect
-from ..viz import side_by_side
+from ..viz import draw, side_by_side
 
 # %% ../../nbs/evaluation/02_renders.ipynb #784cf15b
 @dataclass(frozen=True)
@@ -50,12 +50,15 @@ def render(split: Split, folder: PathLike, options: RenderOptions, detect: Detec
     selection, names = Selection(options.score_threshold, options.max_predictions), []
     with atomic_folder(folder, replace=True) as draft:
         for index in range(min(options.count, len(split))):
-            (path, size, labels, _), rgb = split[index], split.image(index)
+            path, size, labels, ignored = split[index]
+            rgb = draw(split.image(index), region_outlines(ignored.lines), colour=(128, 128, 128))
             if detect is None:
                 truth = Lines(labels.lines, labels.scores, labels.classes, *size, image=rgb, geometry=split.geometry)
                 drawn = truth.draw(options.line_width, options.endpoints)
             else:
-                found = selection.in_pixels(next(detect([rgb])), *size, split.geometry).lines[: selection.max_lines]
+                found = selection.in_pixels(next(detect([split.image(index)])), *size, split.geometry).lines[
+                    : selection.max_lines
+                ]
                 true, found = (split.geometry.strokes(lines, lines[:, 0])[0] for lines in (labels.lines, found))
                 drawn = side_by_side(rgb, true, found, options.line_width, options.endpoints)
             names.append(f"{index:02}_{path.stem[:200]}.png")

@@ -30,7 +30,7 @@ def describe(detector: Detector) -> Report:
     """Which model a detector holds, and how it runs."""
     return {
         "model": detector.path and str(detector.path),
-        "notes": detector.snapshot.notes(),
+        "notes": (notes := detector.snapshot.notes()) and {name: notes[name] for name in notes if name != "held_out"},
         "sha256": detector.snapshot.sha256,
         "variant": detector.variant,
         "input_size": list(detector.input_size),

@@ -4,23 +4,28 @@
 
 # %% auto #0
 __all__ = ['detect_in', 'true_fractions', 'match_image', 'Scores', 'Metric', 'metric_for', 'score', 'require_geometry',
-           'truth_for']
+           'truth_for', 'images_to_score']
 
 # %% ../../nbs/evaluation/01_scoring.ipynb #861e7b4e
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..core import Array, require
+from ..core import Array, PathLike, Row, as_path, require
 from ..core.config import ModelConfig
 from ..core.registry import lookup
-from ..data.split import Split, as_truth
-from .metrics import THRESHOLDS, Matches, SapEvaluator, match
+from ..data.dataset import read_dataset
+from ..data.held_out import HELD_OUT, scored_split
+from ..data.report import PARTS, DataSet
+from ..data.split import Split, as_truth, in_regions
+from .metrics import IGNORED, THRESHOLDS, Matches, SapEvaluator, match
 from ..geometry.shapes import Geometry
 from ..io.sources import prefetch
 from ..runtime.interface import Detect, Detections
+from ..weights.downloads import locate, read_notes
 
 # %% ../../nbs/evaluation/01_scoring.ipynb #ec4f0fc3
 def detect_in(detect: Detect, split: Split) -> Iterator[Detections]:
@@ -36,7 +41,13 @@ def true_fractions(split: Split, index: int) -> Array:
 
 def match_image(found: Detections, split: Split, index: int) -> Matches:
     """One image's matches. The split's classes must be numbered as the model's."""
-    return match(found.lines, found.scores, true_fractions(split, index), found.classes, split[index].labels.classes)
+    _, size, labels, regions = split[index]
+    found = found.select(np.argsort(-found.scores, kind="stable")) if len(regions.lines) else found
+    matches = match(found.lines, found.scores, true_fractions(split, index), found.classes, labels.classes)
+    applies = (regions.classes == found.classes[:, None]) | (regions.classes < 0)
+    excused = (in_regions(found.lines, regions.lines / (size * 2)) & applies).any(1)
+    matches.taken[excused[:, None] & ~matches.hits] = IGNORED
+    return matches
 
 # %% ../../nbs/evaluation/01_scoring.ipynb #e00aee47
 class Scores(NamedTuple):
@@ -82,3 +93,19 @@ def truth_for(split: Split, config: ModelConfig) -> Split:
     """A split as the ground truth for a model."""
     require_geometry(split.origin, split.geometry, config)
     return as_truth(split, config.class_names)
+
+# %% ../../nbs/evaluation/01_scoring.ipynb #59a2a186
+def images_to_score(
+    source: PathLike, notes: Row | None, split: PathLike | None = None, classes: Sequence[str] = ()
+) -> tuple[str, Split, DataSet]:
+    """The name of the images to score a model with these `notes` on, those images, and the data set that has them."""
+    if split is not None and split not in (*PARTS, HELD_OUT) and as_path(split).exists():
+        notes, split = read_notes(locate(split)), HELD_OUT
+    held_out, named = (notes or {}).get("held_out", ()), split and os.fspath(split)
+    quick = [part for part in PARTS if part == (named or "val")] if not held_out else []
+    data = read_dataset(source, quick or PARTS, classes=classes)
+    data = data if data.splits or not quick else read_dataset(source, classes=classes)
+    kept = (notes or {}).get("classes")
+    if kept and not classes and all(set(kept) < set(part.class_names) for part in data.splits.values()):
+        return images_to_score(source, notes, split, kept)
+    return *scored_split(data, named or None, held_out), data

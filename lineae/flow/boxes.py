@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..core import Array, Row, read_json, wrap_errors
-from ..data.split import Split
+from ..data.split import Split, region_outlines
 from ..evaluation.scoring import Metric, Scores
 from ..geometry.shapes import Geometry
 from ..runtime.interface import Detections
@@ -31,7 +31,7 @@ class Boxes(Geometry):
     rotates = pools = False
 
     def strokes(self, xyxy: Array, classes: Array) -> tuple[Array, Array]:
-        return xyxy[:, [0, 1, 2, 1, 2, 1, 2, 3, 2, 3, 0, 3, 0, 3, 0, 1]].reshape(-1, 4), classes.repeat(4)
+        return region_outlines(xyxy), classes.repeat(4)
 
     def clip(self, xyxy: Array, width: float, height: float) -> tuple[Array, Array]:
         corners = np.sort(xyxy.reshape(-1, 2, 2), 1).clip(0, np.array([width, height], np.float32))

@@ -10,6 +10,7 @@ import re
 
 from ..core import LineaeError, PathLike, sha256
 from ..evaluation.reports import Report, cell_text
+from .comparison import scored_on
 from ..weights.downloads import locate, read_notes
 
 # %% ../../nbs/study/05_cards.ipynb #ec1927a7
@@ -37,7 +38,7 @@ def model_card(model: PathLike, study: Report) -> str:
         verdict = f"**Qualified**: none of the study's {rivals} other models is both as accurate and as fast."
     else:
         verdict = "**Dominated**: another model of the study is both as accurate and as fast."
-    data = f"{study['dataset']}, {study['pictures']} {'model-labelled ' * study['model_labelled']}images"
+    data = f"{scored_on(study)}, {study['pictures']} {'model-labelled ' * study['model_labelled']}images"
     interval = f", 95% interval ±{group['score_ci95']:.2f}" if group["score_ci95"] is not None else ""
     facts = {"Variant": run["variant"], "SHA-256": content, "Recipe": read_notes(path).get("recipe")}
     facts |= {"Seed": run["seed"], "Scored on": data, f"{study['metric']} of this file": run["score"]}

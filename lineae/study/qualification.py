@@ -46,13 +46,22 @@ def qualify(
     baseline, *candidates = (read_report(path, "evaluation") for path in (baseline_metrics, *candidate_metrics))
     refuse_unlike([baseline, *candidates], "data", "hardware", "precision")
     name = one_of("data set", dataset, baseline["datasets"])
+    for report in (baseline, *candidates):
+        is_trained_on = report["datasets"][name].get("split") == "train"
+        require(not is_trained_on, f"{report['file']}: scores the training split of {name}; evaluate on other images")
     best = max(candidates, key=lambda report: report["datasets"][name]["sap10"])
     _model_of(baseline, baseline_checkpoint)
     source = _model_of(best, candidate)
     ours, theirs = (report["datasets"][name]["sap10"] for report in (best, baseline))
     require(ours > theirs, f"{source}: scores {ours:.2f} on {name}, which does not beat the baseline's {theirs:.2f}")
 
-    evidence = {"data": name, "data_sha256": best["datasets"][name]["sha256"], "sap10": ours, "baseline_sap10": theirs}
+    evidence = {
+        "data": name,
+        "split": best["datasets"][name].get("split"),
+        "data_sha256": best["datasets"][name]["sha256"],
+        "sap10": ours,
+        "baseline_sap10": theirs,
+    }
     evidence |= {"source_sha256": best["sha256"], "baseline_sha256": baseline["sha256"]}
     network = read_network(source)
     images = torch.randn(1, 3, *network.config.inference.input_size, generator=torch.Generator().manual_seed(0))

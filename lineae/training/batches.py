@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DENOISED_LINES', 'FULL_WEIGHT_SCORE', 'Denoising', 'TeacherTargets', 'Batch', 'denoising_for', 'cell_count',
-           'batch_sizes', 'augmented', 'Batches', 'load_batches']
+           'batch_sizes', 'augmented', 'region_table', 'Batches', 'load_batches']
 
 # %% ../../nbs/training/06_batches.ipynb #b7faae72
 import math
@@ -23,8 +23,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..core import Array, Row
 from ..core.config import InferenceOptions, ModelConfig
-from ..data.augment import photometric_distortion, warp
-from ..data.split import Labels, Split, names_for_model, renumbered, used_classes
+from ..core.options import Size
+from ..data.augment import photometric_distortion, warp, warp_regions
+from ..data.split import Labels, Split, class_indices, names_for_model, renumbered, used_classes
 from ..data.synthetic import Synthetic
 from ..geometry.shapes import Geometry
 from ..io.images import cv2
@@ -104,16 +105,18 @@ def batch_sizes(config: TrainConfig, model: InferenceOptions) -> list[tuple[int,
 
 
 def augmented(
-    rgb: Array, labels: Labels, size: tuple[int, int], config: TrainConfig, rng: Generator, geometry: Geometry
-) -> tuple[Array, Labels]:
-    """An image at this height and width as the recipe shows it to the network, and its labels in those pixels."""
-    if not config.augment:
-        return warp(rgb, labels, np.eye(3), *size, geometry)
+    rgb: Array, labels: Labels, regions: Labels, size: Size, config: TrainConfig, rng: Generator, geometry: Geometry
+) -> tuple[Array, Labels, Labels]:
+    """An image at this height and width as the recipe shows it to the network, with its labels and ignore regions."""
     recipe, options = RECIPES[config.recipe], config.augmentation
-    rgb, labels = warp(rgb, labels, recipe.view(rng, rgb, options, geometry), *size, geometry)
-    if options.use_photometric_distort:
-        return photometric_distortion(rgb, rng), labels
-    return recipe.recolour(rgb, rng, options.color_jitter) if options.color_jitter else rgb, labels
+    view = recipe.view(rng, rgb, options, geometry) if config.augment else np.eye(3)
+    regions = warp_regions(regions, rgb, view, *size) if len(regions.lines) else regions
+    rgb, labels = warp(rgb, labels, view, *size, geometry)
+    if config.augment and options.use_photometric_distort:
+        rgb = photometric_distortion(rgb, rng)
+    elif config.augment and options.color_jitter:
+        rgb = recipe.recolour(rgb, rng, options.color_jitter)
+    return rgb, labels, regions
 
 # %% ../../nbs/training/06_batches.ipynb #bd06f448
 FULL_WEIGHT_SCORE = 0.55
@@ -122,6 +125,11 @@ FULL_WEIGHT_SCORE = 0.55
 @lru_cache(2)
 def _order(seed: int, epoch: int, count: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def region_table(regions: Labels, size: tuple[int, int]) -> Array:
+    """Ignore regions as the losses take them: [R, 5] fractions of this width and height, and the class."""
+    return np.column_stack([regions.lines / (size * 2), regions.classes]).astype(np.float32)
 
 
 def _padded(rows: Sequence[Array], slots: int) -> Array:
@@ -146,6 +154,7 @@ class Batches(Dataset[Batch]):
         self.steps_per_epoch = math.ceil(self.starts[-1] / per_step)
         ignored = config.declared()["use_dn"].unmet_need(self.model.flat() | config.flat())
         self.denoises, self.names = config.loss.use_dn and not ignored, []
+        self.has_regions = any(isinstance(source, Split) and source.regions for source in self.sources)
         for source in self.sources:
             used = used_classes(source) if isinstance(source, Split) else source.class_names
             self.names.append(names_for_model(source.class_names, used, self.model.class_names))
@@ -156,23 +165,30 @@ class Batches(Dataset[Batch]):
         size = self.sizes[np.random.default_rng([seed, 1, number]).integers(len(self.sizes))]
         rng, first = np.random.default_rng([seed, 2, number, self.rank]), (place * self.ranks + self.rank) * count
         chosen = _order(seed, epoch, self.starts[-1]).take(range(first, first + count), mode="wrap")
-        images, labels = zip(*(self._sample(index, epoch, size, rng) for index in chosen))
-        most = max(1, *(len(part.lines) for part in labels))
-        slots = max(256, 2 ** math.ceil(math.log2(most))) if self.padded else most
+        images, labels, regions = zip(*(self._sample(index, epoch, size, rng) for index in chosen))
+        slots = self._slots([part.lines for part in labels], least=256)
         lines, classes, scores = (_padded(column, slots) for column in zip(*labels))
         weights = np.minimum(1, scores / FULL_WEIGHT_SCORE)
         targets = Targets(*map(torch.from_numpy, (lines, classes.astype(np.int64), weights)))
+        if self.has_regions:
+            targets = targets._replace(regions=torch.from_numpy(_padded(regions, self._slots(regions, least=32))))
         least_slots = 2 * max(slots, 304) * self.padded
         denoising = denoising_for(labels, self.model.num_logits, least_slots, rng) if self.denoises else None
         return Batch(torch.from_numpy(np.stack(images)), targets, targets.weights.sum(), denoising)
 
-    def _sample(self, index: int, epoch: int, size: tuple[int, int], rng: Generator) -> tuple[Array, Labels]:
-        """One augmented image, and its labels as fractions, with the model's class numbers."""
+    def _slots(self, rows: Sequence[Array], least: int) -> int:
+        most = max(1, *map(len, rows))
+        return max(least, 2 ** math.ceil(math.log2(most))) if self.padded else most
+
+    def _sample(self, index: int, epoch: int, size: Size, rng: Generator) -> tuple[Array, Labels, Array]:
+        """One augmented image, its labels and its ignore regions, as fractions and with the model's class numbers."""
         which = int(np.searchsorted(self.starts, index, side="right")) - 1
-        rgb, labels = self.sources[which].sample(int(index - self.starts[which]), epoch)
-        rgb, labels = augmented(rgb, labels, size, self.config, rng, self.sources[which].geometry)
+        source, index, names = self.sources[which], int(index - self.starts[which]), self.names[which]
+        regions = source[index].ignored if isinstance(source, Split) else Labels.of([])
+        rgb, labels, regions = augmented(*source.sample(index, epoch), regions, size, self.config, rng, source.geometry)
         labels = labels._replace(lines=labels.lines / np.array(size[::-1] * 2, np.float32))
-        return rgb, renumbered(labels, self.names[which], self.model.class_names)
+        regions = regions._replace(classes=class_indices(names, self.model.class_names)[regions.classes])
+        return rgb, renumbered(labels, names, self.model.class_names), region_table(regions, size[::-1])
 
 # %% ../../nbs/training/06_batches.ipynb #5eb9f755
 def _start_worker(_: int) -> None:

@@ -38,6 +38,7 @@ class Logger:
         self.rows = [row for row in run.log if row["step"] <= step and not row["partial"]]
         self.events = SummaryWriter(str(run.folder), purge_step=step + 1 if step else None) if writes else None
         self.plotted, self.began = 0.0, time.monotonic()
+        self.notes: Row = {"run": run.folder.resolve().name, "seed": config.run.seed, "recipe": config.recipe}
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         if self.events:
@@ -46,8 +47,7 @@ class Logger:
 
     def save(self, network: Network, path: Path, **notes: int) -> None:
         """Write weights that name their run, so that a study can group them with their repeats."""
-        origin = {"run": self.run.folder.resolve().name, "seed": self.config.run.seed, "recipe": self.config.recipe}
-        save_weights(network, path, self.config.run.save_half, origin | notes)
+        save_weights(network, path, self.config.run.save_half, self.notes | notes)
 
     def merit(self, row: Row) -> float:
         """Higher is better. With no validation, the latest is best."""

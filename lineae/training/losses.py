@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ImageLosses', 'FOCAL_ALPHA', 'Targets', 'undirected', 'line_l1', 'focal', 'soft_focal', 'published_costs',
-           'fast_costs', 'class_targets', 'matched_losses', 'dense_claims', 'dense_losses']
+           'fast_costs', 'class_targets', 'without_ignored', 'matched_losses', 'dense_claims', 'dense_losses']
 
 # %% ../../nbs/training/03_losses.ipynb #1c6e0e3b
 import math
@@ -14,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.split import in_regions
 from ..geometry.shapes import Geometry
 from ..models.constants import constant
+from ..models.cuda_graphs import map_tensors
 from ..models.decoder import Predictions, take
 from ..models.distances import l1_costs, other_way, squared_distances
 from .matching import lowest_claims
@@ -27,6 +29,7 @@ class Targets(NamedTuple):
     lines: Tensor  # [N, T, 4], as fractions
     classes: Tensor  # [N, T]
     weights: Tensor  # [N, T]; zero for padding
+    regions: Tensor | None = None  # [N, R, 5]: each ignore region's box and class; an empty box for padding
 
     @property
     def counts(self) -> Tensor:
@@ -35,7 +38,7 @@ class Targets(NamedTuple):
 
     def like(self, predictions: Predictions) -> "Targets":
         """Repeated for the `predictions` of several layers, which are stacked as if they were more images."""
-        return Targets(*(torch.cat([values] * (len(predictions.lines) // len(values))) for values in self))
+        return map_tensors(lambda values: torch.cat([values] * (len(predictions.lines) // len(values))), self)
 
 
 ImageLosses = tuple[Tensor, Tensor]  # each image's classification loss, and its line loss
@@ -88,6 +91,16 @@ def class_targets(logits: Tensor, queries: Tensor, classes: Tensor, values: Tens
     return flat.scatter_reduce_(1, queries * logits.shape[2] + classes, values, "amax").view_as(logits)
 
 
+def without_ignored(losses: Tensor, wanted: Tensor, lines: Tensor, truth: Targets) -> Tensor:
+    """The [N, Q, C] classification `losses`, without those that call a line in an ignore region background."""
+    if truth.regions is None:
+        return losses
+    boxes, classes = truth.regions[..., :4], truth.regions[..., 4:]
+    applies = (classes == torch.arange(losses.shape[2], device=losses.device)) | (classes < 0)
+    excused = in_regions(lines.detach(), boxes).float() @ applies.float() > 0
+    return losses.masked_fill(excused & (wanted == 0), 0)
+
+
 def matched_losses(
     predictions: Predictions, truth: Targets, match: Tensor, soft: Geometry | None = None
 ) -> ImageLosses:
@@ -97,6 +110,7 @@ def matched_losses(
     deserved = weights * (0.15 + 0.85 * soft.similarity(lines.detach(), truth.lines, half=20)) if soft else weights
     targets = class_targets(predictions.logits, queries, truth.classes, deserved)
     class_losses = (soft_focal if soft else focal)(predictions.logits, targets)
+    class_losses = without_ignored(class_losses, targets, predictions.lines, truth)
     return class_losses.sum((1, 2)), (weights * line_l1(lines, truth.lines)).sum(1)
 
 # %% ../../nbs/training/03_losses.ipynb #3f973706
@@ -125,4 +139,5 @@ def dense_losses(cells: Predictions, truth: Targets, rows: int, columns: int) ->
     places, claims = dense_claims(truth, rows, columns)
     targets = class_targets(cells.logits, places, claims.classes, claims.weights)
     line_losses = 0.6 * claims.weights * line_l1(take(cells.lines, places), claims.lines)
-    return soft_focal(cells.logits, targets).sum((1, 2)), line_losses.sum(1)
+    class_losses = without_ignored(soft_focal(cells.logits, targets), targets, cells.lines, truth)
+    return class_losses.sum((1, 2)), line_losses.sum(1)

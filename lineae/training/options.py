@@ -41,6 +41,7 @@ class DataOptions(Options):
 
     data: tuple[str, ...] = _input((), "Data sets to train on, as DIR, NAME=DIR or synth:KIND.", alias="coco_path")
     val_data: tuple[str, ...] = _input((), "More data sets to score on, and never to train on.", needs=_VALIDATED)
+    classes: tuple[str, ...] = option((), "Train on these classes only, and treat the others as background.")
     ensemble: bool = option(False, "Add the training splits of the data sets that lie beside the first.")
     num_workers: Whole | None = _free(None, "Processes that prepare batches; by default, as the cores allow.")
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/training/12_run_folder.ipynb #d0b498bb
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 
 
 class Run:
@@ -79,14 +79,14 @@ class Run:
 
     def write_setup(self, config: TrainConfig, model: ModelConfig, manifest: Row) -> None:
         write_json(self.config_file, {"train": config.flat(), "model": model.flat()})
-        write_json(self.manifest_file, {"format": RUN_FORMAT} | manifest)
+        write_json(self.manifest_file, manifest | {"format": RUN_FORMAT})
 
     def read_setup(self) -> tuple[TrainConfig, ModelConfig, Row]:
         """The run's options, its network's config, and its manifest."""
         require(self.state_file.exists(), f"{self.folder}: holds no run to resume")
         manifest, stored = read_json(self.manifest_file), read_json(self.config_file)
         with wrap_errors(self.folder, "is damaged", KeyError):
-            require(manifest.pop("format") <= RUN_FORMAT, NEWER_RELEASE)
+            require(manifest["format"] <= RUN_FORMAT, NEWER_RELEASE)
             return TrainConfig.from_stored(stored["train"]), ModelConfig.from_stored(stored["model"]), manifest
 
     def read_state(self) -> Row:

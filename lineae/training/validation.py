@@ -18,6 +18,7 @@ from ..models.network import Network
 from ..runtime.detector import Detector
 from ..runtime.interface import Detections
 from ..runtime.loading import load
+from .batches import region_table
 from .distributed import Ranks
 from .losses import Targets, matched_losses
 from .options import TrainConfig
@@ -26,7 +27,8 @@ from .recipes import RECIPES
 # %% ../../nbs/training/13_validation.ipynb #a2ebc9dd
 def _losses(found: Detections, split: Split, index: int) -> list[float]:
     lines, classes = torch.tensor(true_fractions(split, index)), torch.tensor(split[index].labels.classes)
-    targets = Targets(lines.float()[None], classes.long()[None], torch.ones(1, len(lines)))
+    regions = torch.from_numpy(region_table(split[index].ignored, split[index].size))[None]
+    targets = Targets(lines.float()[None], classes.long()[None], torch.ones(1, len(lines)), regions)
     logits = torch.full((len(found.scores), len(split.class_names)), -100.0)
     logits[range(len(logits)), found.classes] = torch.tensor(found.scores).logit(1e-7)
     predictions = Predictions(torch.tensor(found.lines)[None], logits[None])

@@ -14,10 +14,10 @@ from ..core import LineaeError, PathLike
 from ..data.checks import summarise
 from ..data.gallery import open_gallery
 from ..data.report import Part
-from ..data.split import Split
+from ..data.split import Split, region_outlines
 from ..geometry.segments import angles, lengths
 from ..viz import new_figure
-from .parts import DASHED, SOLID, Canvas, Panel, Text, bar, legend, png, rows_of, w
+from .parts import DASHED, FAINT, SOLID, Canvas, Panel, Text, bar, legend, png, rows_of, w
 
 # %% ../../nbs/widgets/01_browser.ipynb #c26c7e90
 def _histograms(split: Split, kind: int | None) -> bytes:
@@ -63,14 +63,15 @@ class Browser(Panel):
     def show(self) -> None:
         index, self.views = self.page.value - 1, self.views + 1
         self.caption.say(name := Path(self.split.paths[index]).name)
-        rgb, labels = self.split.sample(index)
+        (rgb, labels), regions = self.split.sample(index), self.split[index].ignored
         if self.recipe.value:
             from lineae.training.batches import augmented
             from lineae.training.options import TrainConfig
 
             config, rng = TrainConfig().updated(recipe=self.recipe.value), np.random.default_rng(self.views)
-            rgb, labels = augmented(rgb, labels, (512, 512), config, rng, self.split.geometry)
+            rgb, labels, regions = augmented(rgb, labels, regions, (512, 512), config, rng, self.split.geometry)
         lines, classes, scores = labels if self.kind.value < 0 else labels.where(labels.classes == self.kind.value)
         strokes, owners = self.split.geometry.strokes(lines, np.arange(len(lines)))
-        self.canvas.show(rgb, rows_of(strokes, classes[owners], np.where(scores[owners] < 1, DASHED, SOLID)))
+        outlines = rows_of(region_outlines(regions.lines), regions.classes.repeat(4), FAINT)
+        self.canvas.show(rgb, rows_of(strokes, classes[owners], np.where(scores[owners] < 1, DASHED, SOLID)), outlines)
         self.caption.say(f"{name}: {len(lines)} lines")
