@@ -7,9 +7,9 @@ MEND_OPENCV := $(BIN)/python -c "import cv2" 2>/dev/null || { $(BIN)/pip uninsta
 export ORT_DISABLE_TELEMETRY ?= 1
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint readme docs quarto bundled
+.PHONY: demo test lint readme docs bundled
 
-demo: .venv/installed  ## draw the lines of the sample picture into output/
+demo: .venv/installed  ## draw the lines of the sample image into output/
 	$(BIN)/lineae predict lineae/assets/sample.jpg --output output
 
 test: .venv/installed-dev  ## make test FLAGS="slow gpu" adds the long and the GPU tests
@@ -21,12 +21,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check --select F lineae
 	$(BIN)/mypy lineae
 
-readme: .venv/installed-dev quarto
-	$(BIN)/nbdev_readme
+readme: .venv/installed-dev
+	$(BIN)/python scripts/build_docs.py readme
 
-docs: .venv/installed-dev quarto  ## the site, in _docs/
-	$(BIN)/nbdev_docs
-	$(BIN)/python scripts/check_links.py _docs
+docs: .venv/installed-dev  ## the site, in _docs/; it needs Quarto, and its checks need Chromium
+	$(BIN)/python scripts/build_docs.py site
+	$(BIN)/python scripts/check_site.py _docs
 
 RUN ?= runs/bundled
 bundled: .venv/installed  ## make bundled PHOTOS=DIR trains the bundled model further, part after part
@@ -35,10 +35,6 @@ bundled: .venv/installed  ## make bundled PHOTOS=DIR trains the bundled model fu
 		$(BIN)/lineae train --config recipes/bundled.toml --output "$(RUN)" \
 			--data "$(PHOTOS)" synth:scenes:400 synth:drawings:400:640 $(ARGS) || exit; \
 	done
-
-# Without this check, nbdev would try to install Quarto with sudo.
-quarto:
-	@command -v quarto >/dev/null || { echo "this needs Quarto: https://quarto.org"; exit 1; }
 
 .venv/installed: settings.ini constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
