@@ -138,7 +138,7 @@ def documented(name: str) -> Documented:
 
 
 def option_row(one: Option) -> str:
-    names = " or ".join(f"`{name}`" for name in (one.name, one.alias) if name)
+    names = " or ".join(f"`{name}`" for name in dict.fromkeys([one.shown, one.name, one.alias]) if name)
     needs = ", ".join(describe_need(*need) for need in one.needs.items())
     needs = re.sub(r"(with(?:out)?) ([^,]+)", r"\1 `\2`", needs.replace("|", "` or `"))
     cells = names, one.about, one.allowed, f"`{one.default!r}`", one.change.value, needs

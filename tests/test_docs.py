@@ -10,6 +10,7 @@ import sys
 from contextlib import chdir, suppress
 from functools import partial, wraps
 from pathlib import Path
+from unittest.mock import patch
 
 import cv2
 import matplotlib.pyplot as plt
@@ -19,7 +20,8 @@ from conftest import ROOT
 from PIL import Image
 
 import lineae
-from lineae.cli.__main__ import build_parser, main
+from lineae.cli.__main__ import main
+from lineae.cli.common import Parser
 from lineae.core.files import write_json
 from lineae.data.synthetic import synthesise
 
@@ -50,6 +52,27 @@ def snippets(page):
             yield language, part
 
 
+class Parsed(Exception):
+    """Stops a command once its flags have been read."""
+
+
+def parse_command(words):
+    """Read a command's flags with its real parser, and raise `LineaeError` if that refuses them."""
+    real, faults = Parser.read, []
+
+    def read(parser, *given):
+        try:
+            real(parser, *given)
+        except lineae.LineaeError as error:
+            faults.append(error)
+        raise Parsed
+
+    with patch.object(Parser, "read", read), pytest.raises(Parsed):
+        main(words)
+    if faults:
+        raise faults[0]
+
+
 def parse_only(language, code):
     if language == "python":
         calls = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
@@ -59,7 +82,7 @@ def parse_only(language, code):
     elif code.startswith("make "):
         assert f"\n{code.split()[1]}:" in (ROOT / "Makefile").read_text("utf-8")
     elif language == "sh":
-        build_parser().read(shlex.split(re.split(r"\blineae(?:\.cli)? ", code, maxsplit=1)[1], comments=True))
+        parse_command(shlex.split(re.split(r"\blineae(?:\.cli)? ", code, maxsplit=1)[1], comments=True))
 
 
 def run_command(code):
@@ -110,11 +133,11 @@ def cut_down():
     """Wraps the costly functions, under every name that the package has for them."""
     wrappers = {lineae.train: smaller_train, lineae.benchmark: smaller_benchmark, synthesise: smaller_synthesise}
     wrappers |= {lineae.load: load_in_torch, lineae.export: partial(export_once, {})}
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patcher:
         for real, wrapper in wrappers.items():
             for module in [module for name, module in sys.modules.items() if name.split(".")[0] == "lineae"]:
                 if vars(module).get(real.__name__) is real:
-                    patch.setattr(module, real.__name__, wraps(real)(partial(wrapper, real)))
+                    patcher.setattr(module, real.__name__, wraps(real)(partial(wrapper, real)))
         yield
 
 
@@ -233,7 +256,7 @@ def test_an_argument_without_a_description_is_noticed():
 
 def test_the_generated_pages_are_complete():
     options = reference.expand((MANUAL / "reference/20_options.md").read_text("utf-8"))
-    assert "| `eval_spatial_size` or `input_size` |" in options and "| `distill_top_k` |" in options
+    assert "| `input_size` or `eval_spatial_size` |" in options and "| `distill_top_k` |" in options
     assert "distill_top_k" not in reference.documented("lineae.train").markdown()
     flags = reference.expand("<!-- command: lineae -->")
     assert "## `lineae predict`" in flags and "### `lineae data convert`" in flags and "--image-dir" in flags
