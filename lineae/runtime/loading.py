@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..core import PathLike, require, unknown
 from .backends.openvino_backend import cpu_has_bf16
 from .detector import Detector
-from .devices import choose_device, parse_device
+from .devices import choose_device, cpu_facts, parse_device
 from .forks import no_fork
 from .interface import EXPORT_SUFFIXES, InputSize, check_batch_size, inference_changes
 from .runners import LoadOptions
@@ -112,13 +112,16 @@ def load(
             not fixed,
             f"{source}: is an exported model, whose {', '.join(fixed)} cannot be changed; load its checkpoint",
         )
-    backend = "torch" if backend == "auto" and (suffix is None or not fuse) else backend
-    backend, device = _choose(backend, device, suffix or "")
+    is_auto = backend == "auto"
+    backend, device = _choose("torch" if is_auto and (suffix is None or not fuse) else backend, device, suffix or "")
     require(suffix is not None or "torch" in backend, f"a network in memory runs on torch; save it to use {backend}")
     require(fuse or ("torch" in backend and precision in ("auto", "fp32")), "fuse=False is for torch in FP32")
     with no_fork():
         snapshot = Snapshot(source, variant)
         precision = _choose_precision(precision, snapshot, backend, device) if fuse else "fp32"
+        if (backend, precision) == ("openvino", "int8") and "vnni" not in (flags := cpu_facts().get("flags", "")):
+            require(is_auto or not flags, f"{source}: OpenVINO gets INT8 wrong on this CPU; use backend onnxruntime")
+            backend = "onnxruntime" if is_auto else backend
         detector = Detector(snapshot, LoadOptions(backend, device, precision, int(batch_size or 1), fuse, changes))
         batch = detector.detect.batch_size
     advice = f"{detector.path}: takes batches of {batch}, not {batch_size}; export it again with another batch size"
