@@ -12,6 +12,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("LINEAE_SHARED", ROOT.parent / "shared"))
 FLAGS = ("slow", "gpu")
+# Tests start in this order, and the many short notebooks come last, so that the workers finish at about the same time.
+LONGEST = ("test_study.py", "test_training.py", "test_export.py", "test_bundled.py", "tutorials/", "test_published.py")
+LONGEST += ("test_docs.py", "test_detector.py", "test_command.py", "test_install.py", "[deployment/", "[runtime/")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a test may import ONNX Runtime before lineae
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already share the cores out
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -26,8 +29,7 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker(flag):
                 item.add_marker(pytest.mark.skip(reason=f"needs --flags {flag}"))
-    # The many short notebooks come last, so that the workers finish at about the same time.
-    items.sort(key=lambda item: "::test_notebook[" in item.nodeid and "tutorials/" not in item.nodeid)
+    items.sort(key=lambda item: next((rank for rank, part in enumerate(LONGEST) if part in item.nodeid), len(LONGEST)))
 
 
 @pytest.fixture(scope="session", autouse=True)
