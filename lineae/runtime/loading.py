@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..core import PathLike, require, unknown
 from .backends.openvino_backend import cpu_has_bf16
 from .detector import Detector
-from .devices import choose_device, cpu_facts, parse_device
+from .devices import choose_device, parse_device
 from .forks import no_fork
 from .interface import EXPORT_SUFFIXES, InputSize, check_batch_size, inference_changes
 from .runners import LoadOptions
@@ -119,9 +119,6 @@ def load(
     with no_fork():
         snapshot = Snapshot(source, variant)
         precision = _choose_precision(precision, snapshot, backend, device) if fuse else "fp32"
-        if (backend, precision) == ("openvino", "int8") and "vnni" not in (flags := cpu_facts().get("flags", "")):
-            require(is_auto or not flags, f"{source}: OpenVINO gets INT8 wrong on this CPU; use backend onnxruntime")
-            backend = "onnxruntime" if is_auto else backend
         detector = Detector(snapshot, LoadOptions(backend, device, precision, int(batch_size or 1), fuse, changes))
         batch = detector.detect.batch_size
     advice = f"{detector.path}: takes batches of {batch}, not {batch_size}; export it again with another batch size"

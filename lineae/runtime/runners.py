@@ -151,7 +151,7 @@ def graph_runner(graph: Graph, name: str, device: str = "cpu", batch: int = 1) -
     def start() -> Backend:
         with graph.on_disk() as path:
             if name == "openvino":
-                return OpenVinoBackend(path, graph.key)
+                return OpenVinoBackend(path, graph.key, quantised=graph.precision == "int8")
             from lineae.runtime.backends.onnxruntime_backend import OnnxRuntimeBackend
 
             if name == "onnxruntime":

@@ -38,11 +38,12 @@ def cpu_has_bf16() -> bool:
 class OpenVinoBackend:
     """Runs an ONNX file on the CPU. It is cached if `content`, a hash of the model, is given."""
 
-    def __init__(self, path: Path, content: str | None = None) -> None:
+    def __init__(self, path: Path, content: str | None = None, quantised: bool = False) -> None:
         core = _core()
         # Unpinned threads can give way to those that read and draw.
         options = {"INFERENCE_PRECISION_HINT": "dynamic" if cpu_has_bf16() else "f32", "ENABLE_CPU_PINNING": False}
         options |= {"NUM_STREAMS": "0"} if _core.forked else {}
+        options |= {"LP_TRANSFORMS_MODE": "NO"} if quantised else {}
         version = core.get_versions("CPU")["CPU"].build_number
         key = fingerprint(content, options, version, hardware_name("cpu"), cpu_facts().get("flags"))
 
