@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import lineae
-from lineae.data.formats.coco import annotation_file, image_folder, write_coco
+from lineae.data.formats.layout import annotation_file, image_folder, write_coco
 from lineae.data.split import Labels, Record, Split
 from lineae.geometry.segments import nearest
 from lineae.io.images import read_image, write_image

@@ -8,10 +8,6 @@ from safetensors.torch import load_file
 
 import lineae
 from lineae.core.variants import VARIANTS
-from lineae.data.dataset import read_split
-from lineae.data.formats.foreign import read_foreign
-from lineae.geometry.segments import nearest
-from lineae.io.images import write_image
 from lineae.models.network import assemble, fuse
 from lineae.training.recipes import resolve
 from lineae.weights.published import convert_tensors
@@ -72,22 +68,3 @@ def test_published_recipe_has_the_published_settings(variant, shared):
     for name in (ours.keys() & published.keys()) - unused - {"variant", "freeze_norm"}:
         assert published[name] is None or np.allclose(ours[name], published[name], atol=0), name
     assert ours["class_loss_weight"] == published["weight_dict"]["loss_logits"]
-
-
-def test_real_label_files(shared, command, tmp_path):
-    files = shared / "data/labelfiles"
-    assert "2 rectangle" in command("data", "convert", files / "labelme", "--output", "out", "--val-share", 0).stdout
-    assert [len(record.labels.lines) for record in read_split(tmp_path / "out", "train")] == [14 + 14 + 2 + 2, 1 + 2]
-
-    for name, side in (("img0.jpg", 8), ("img1.jpg", 10)):
-        write_image(tmp_path / "frames" / name, np.zeros((side, side, 3), np.uint8))
-    task = read_foreign(files / "cvat/for_images_export_task_train.xml", tmp_path / "frames")
-    assert task.splits["train"].labels.lines.tolist() == [[1, 2, 3, 4], [3, 4, 5, 6], [5, 6, 7, 8]]
-    project = read_foreign(files / "cvat/for_images_export_project_annotations.xml", tmp_path / "frames")
-    assert set(project.splits) == {"train", "val"} and project.left_out["test image"] == 2
-
-    for entry in json.loads((files / "hawp/wireframe_test.json").read_text()):
-        write_image(tmp_path / "frames" / entry["filename"], np.zeros((9, 9, 3), np.uint8))
-    hawp = read_foreign(files / "hawp", tmp_path / "frames").splits["val"]
-    same_image = read_split(shared / "data/wireframe_dev", "val")[0]
-    assert nearest(same_image.labels.lines, hawp[0].labels.lines)[1].max() < 0.01

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lineae
 from lineae.core.variants import VARIANTS
 from lineae.data.dataset import read_split
-from lineae.data.formats.coco import annotation_file, image_folder, write_coco
+from lineae.data.formats.layout import annotation_file, image_folder, write_coco
 from lineae.data.split import Labels, Record, Split
 from lineae.data.synthetic import synthesise
 from lineae.io.images import cv2, write_image

@@ -9,7 +9,7 @@ __all__ = ['check', 'render', 'convert', 'synth', 'label', 'get', 'list_weights'
 import sys
 from collections.abc import Mapping
 
-from .common import Parser, add_model_flags, argument_help, call, load_detector
+from .common import Parser, add_model_flags, argument_help, call, given, load_detector
 from ..core import LineaeError, Row, as_path, require
 from ..core.variants import variant_config
 
@@ -23,58 +23,64 @@ def _print_splits(splits: Mapping[str, Row]) -> None:
 
 def check(parser: Parser) -> None:
     """Check data sets as training would, and count what is in them."""
-    from lineae.data.checks import inspect, refuse_crowds, refuse_overlap, summarise
-    from lineae.data.dataset import named_sources, read_dataset
+    from lineae.data.checks import inspect, refuse_crowds, summarise
+    from lineae.data.split import as_truth
+    from lineae.geometry.shapes import geometry_named
+    from lineae.training.datasets import gather, read_data
+    from lineae.training.options import DataOptions
 
     parser.add_argument("sources", nargs="*", metavar="DIR", help="A data set.")
     parser.flag("data", "The same as DIR.", action="append", default=[], metavar="DIR")
     parser.flag("variant", "The network whose queries an image's lines must not outnumber; by default n.", default="n")
+    parser.options(DataOptions, "classes")
+    parser.flag("geometry", "What the labels should be; by default lines.", choices=["line", "box"], default="line")
     flags = parser.read()
-    sources = named_sources([*flags.sources, *flags.data])
-    splits = {
-        (name, part): inspect(split)
-        for name, path in sources.items()
-        for part, split in read_dataset(path).splits.items()
-    }
-    _print_splits({" ".join(key): summarise(checked.split) for key, checked in splits.items()})
-    training, validation = ([checked for key, checked in splits.items() if key[1] == part] for part in ("train", "val"))
-    require(any(len(checked.split.labels.lines) for checked in training or validation), "no image has any lines")
-    for checked in training:
-        refuse_crowds(checked.split, variant_config(flags.variant).inference.num_queries)
-    refuse_overlap(training, validation)
+    model = variant_config(flags.variant)
+    options = DataOptions().updated(data=[*flags.sources, *flags.data], **given(flags, "classes"))
+    data = read_data(options, print, geometry_named(flags.geometry))
+    splits = {(name, part): split for name, one in data.items() for part, split in one.splits.items()}
+    _print_splits({" ".join(key): summarise(split) for key, split in splits.items()})
+    for (_, part), split in splits.items():
+        require(split.geometry.name == flags.geometry, f"{split.origin}: has {split.geometry.plural}; see --geometry")
+        if part == "train":
+            refuse_crowds(split, model.inference.num_queries)
+    if any(part == "train" for _, part in splits):
+        gather(data, [])
+    else:
+        for split in splits.values():
+            as_truth(inspect(split).split, split.class_names)
     print("no faults found")
 
 
 def render(parser: Parser) -> None:
     """Draw a data set's labels on its images."""
-    from lineae.data.dataset import evaluation_split, read_split
+    from lineae.data.dataset import read_split
     from lineae.evaluation.renders import RenderOptions, render
 
     parser.add_argument("source", nargs="?", metavar="DIR", help="A data set.")
     parser.flag("data", "The same as DIR.", metavar="DIR")
-    parser.flag("split", "By default val, if there is one.", choices=["train", "val"])
+    parser.flag("split", "By default val, if there is one.", choices=["train", "val", "test"])
     parser.flag("limit", "Draw only the first so many images.", type=int)
     parser.flag("output output_dir", "The folder to draw into; by default one in output/.", metavar="DIR")
     parser.parameters(RenderOptions, "endpoints")
     flags = parser.read()
     require(source := flags.source or flags.data, "name the data set to draw")
-    if not (split := read_split(source, flags.split) if flags.split else evaluation_split(source)):
-        raise LineaeError(f"{source}: has no {flags.split} images")
+    if not (split := read_split(source, flags.split) if flags.split else read_split(source, "val", "train", "test")):
+        raise LineaeError(f"{source}: has no {flags.split or 'labelled'} images")
     folder, count = as_path(flags.output or f"output/{split.name}_labels"), min(flags.limit or len(split), len(split))
     render(split, folder, call(RenderOptions, flags, count=count))
     print(f"drew {count} images in {folder}")
 
 # %% ../../nbs/cli/02_data.ipynb #28213229
 def convert(parser: Parser) -> None:
-    """Make a data set from COCO, LabelMe, CVAT, HAWP, L-CNN or YOLO labels."""
+    """Make a data set from another tool's labels, or write one for LabelMe, CVAT or YOLO."""
     from lineae.data.convert import convert
 
     parser.add_argument("source", help=argument_help(convert)["source"])
-    parser.parameters(convert, "output", "image_dir", "val_share", "seed")
-    report = call(convert, flags := parser.read())
-    _print_splits(report["splits"])
-    left_out = ", ".join(f"{count} {kind}" for kind, count in report["left_out"].items())
-    print(f"wrote {flags.output} from {report['tool']} labels; left out: {left_out or 'nothing'}")
+    parser.parameters(convert, "output", "image_dir", "val_share", "seed", "to", "classes")
+    result = call(convert, flags := parser.read())
+    _print_splits(result["splits"])
+    print(f"{result['report']}\nwrote {flags.output} from {result['tool']} labels")
 
 
 def synth(parser: Parser) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import PathLike, as_path, atomic, read_json, refuse_filled, refuse_newer, require, sha256, write_json
-from .formats.coco import annotation_file, image_folder, write_coco
+from .formats.layout import annotation_file, image_folder, write_coco
 from .split import Labels, Record, Split
 
 # %% ../../nbs/data/09_annotations.ipynb #05770355

@@ -13,17 +13,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core import PathLike, as_path, require
-from .formats.coco import COCO, layout_files, read_layout
+from .formats.coco import COCO
 from .formats.collector import LABEL_SUFFIXES, Candidate, Format, Request, Unlabelled
 from .formats.cvat import CVAT
 from .formats.dota import DOTA
 from .formats.hawp import HAWP
 from .formats.label_studio import LABEL_STUDIO
 from .formats.labelme import LABELME
+from .formats.layout import layout_files, read_layout
 from .formats.lcnn import LCNN
 from .formats.predictions import PACKED, PREDICTIONS
 from .formats.source import Source
-from .formats.yolo import YOLO, description_file
+from .formats.yolo import YOLO
+from .formats.yolo_yaml import description_file
 from .formats.york import YORK
 from .held_out import scored_split
 from .report import PARTS, DataSet, Part
@@ -40,7 +42,7 @@ def _recognise(source: Source) -> tuple[Format, list[Path]]:
         if owner := next((one for one in FORMATS if one.owns(file)), None):
             found[owner].append(file.path)
     tools = [one for one in found if one not in (YOLO, PREDICTIONS)]
-    if YOLO in found and tools and (file := description_file(source)) and file.parent == source.root:
+    if YOLO in found and tools and (described := description_file(source)) and described.parent == source.root:
         tools = []
     kinds = " and ".join(sorted(f"{tool.name} ({found[tool][0]})" for tool in tools))
     require(len(tools) < 2, f"{source.path}: mixes the labels of {kinds}; give one kind at a time")

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from ..core import Array, PathLike, as_path, require
 from .dataset import read_split
-from .formats.coco import annotation_file
-from .formats.foreign import Unlabelled
+from .formats.collector import LABEL_SUFFIXES, Unlabelled
 from .report import PARTS, Part
 from .split import Labels, Split
 from .synthetic import Synthetic
@@ -38,17 +37,14 @@ class Gallery:
         return self.split[index].labels if self.split else None
 
 
-def _has_labels(source: Path) -> bool:
-    if not source.is_dir():
-        return source.suffix.lower() in (".json", ".xml", ".yaml", ".yml")
-    marks = annotation_file(source, "train").parent, source / "labels", source / "labels.npz"
-    return any(mark.exists() for mark in marks) or any(source.glob("*.json")) or any(source.glob("*.xml"))
+def _may_have_labels(source: Path) -> bool:
+    return source.is_dir() or source.suffix.lower() in LABEL_SUFFIXES
 
 
 def open_gallery(source: PathLike | None = None, part: Part | None = None, prefer: Part = "train") -> Gallery:
     """A data set's `part`, by default the one to `prefer` if it has that; or a folder, glob or image."""
     split = Synthetic("scenes", count=24).validation() if source is None else None
-    if source is not None and _has_labels(as_path(source)):
+    if source is not None and _may_have_labels(as_path(source)):
         with suppress(Unlabelled):  # a folder of images may hold other JSON files
             split = read_split(source, *([part] if part else dict.fromkeys([prefer, *PARTS])))
             require(split, f"{source}: has no {part or 'labelled'} images")

@@ -189,7 +189,7 @@ def with_classes(split: Split, known: Sequence[str]) -> Split:
     unrelated = f"{split.origin}: its classes {used} are none of the model's {list(known)}; rename them"
     require(set(used) & set(known), unrelated)
     every = tuple(dict.fromkeys([*known, *used]))
-    numbers = class_indices(names, known)
+    numbers = np.append(class_indices(names, known), -1)
     regions = {index: part._replace(classes=numbers[part.classes]) for index, part in split.regions.items()}
     return replace(split, class_names=every, labels=renumbered(split.labels, names, every), regions=regions)
 

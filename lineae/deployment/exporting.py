@@ -153,7 +153,7 @@ def export(
     config = for_inference(reconfigure(network, input_size=input_size), "fp32").config
     queries = config.inference.num_queries
     require(num_select is None or 1 <= num_select <= queries, f"num_select is from 1 to {queries}")
-    part, labelled, _ = images_to_score(data, snapshot.notes(), split) if data else (None, None, None)
+    part, labelled, _ = images_to_score(data, config, snapshot.notes(), split) if data else (None, None, None)
     truth = truth_for(labelled, config) if labelled else None
     expected = _detections(_exact_runner(network), truth)
 

@@ -91,7 +91,10 @@ def evaluate(
     settings, curves = detector.config.inference, {}
     keep = num_select or settings.num_select
     notes = detector.snapshot.notes()
-    chosen = {name: images_to_score(path, notes, split, classes) for name, path in named_sources(data).items()}
+    chosen = {
+        name: images_to_score(path, detector.config, notes, split, classes)
+        for name, path in named_sources(data).items()
+    }
     report = new_report("render" if render_only else "evaluation", detector.device) | describe(detector)
     report |= {"quality_exponent": settings.quality_exponent, "num_select": keep, "datasets": {}}
     for name, (part, stored, source) in chosen.items():

@@ -9,6 +9,7 @@ __all__ = ['detect_in', 'true_fractions', 'match_image', 'Scores', 'Metric', 'me
 # %% ../../nbs/evaluation/01_scoring.ipynb #861e7b4e
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from tqdm.auto import tqdm
 from ..core import Array, PathLike, Row, as_path, require
 from ..core.config import ModelConfig
 from ..core.registry import lookup
+from ..data.checks import refuse_wrong_scale
 from ..data.dataset import read_dataset
 from ..data.held_out import HELD_OUT, scored_split
 from ..data.report import PARTS, DataSet
 from ..data.split import Split, as_truth, in_regions
 from .metrics import IGNORED, THRESHOLDS, Matches, SapEvaluator, match
-from ..geometry.shapes import Geometry
+from ..geometry.shapes import Geometry, geometry_named
 from ..io.sources import prefetch
 from ..runtime.interface import Detect, Detections
 from ..weights.downloads import locate, read_notes
@@ -96,16 +98,18 @@ def truth_for(split: Split, config: ModelConfig) -> Split:
 
 # %% ../../nbs/evaluation/01_scoring.ipynb #59a2a186
 def images_to_score(
-    source: PathLike, notes: Row | None, split: PathLike | None = None, classes: Sequence[str] = ()
+    source: PathLike, config: ModelConfig, notes: Row | None, split: PathLike | None = None, classes: Sequence[str] = ()
 ) -> tuple[str, Split, DataSet]:
     """The name of the images to score a model with these `notes` on, those images, and the data set that has them."""
     if split is not None and split not in (*PARTS, HELD_OUT) and as_path(split).exists():
         notes, split = read_notes(locate(split)), HELD_OUT
     held_out, named = (notes or {}).get("held_out", ()), split and os.fspath(split)
     quick = [part for part in PARTS if part == (named or "val")] if not held_out else []
-    data = read_dataset(source, quick or PARTS, classes=classes)
-    data = data if data.splits or not quick else read_dataset(source, classes=classes)
+    read = partial(read_dataset, source, classes=classes, geometry=geometry_named(config.geometry))
+    data = read(quick or PARTS)
+    data = data if data.splits or not quick else read()
+    refuse_wrong_scale(data)
     kept = (notes or {}).get("classes")
     if kept and not classes and all(set(kept) < set(part.class_names) for part in data.splits.values()):
-        return images_to_score(source, notes, split, kept)
+        return images_to_score(source, config, notes, split, kept)
     return *scored_split(data, named or None, held_out), data

@@ -83,6 +83,7 @@ def coco_scores(detections: Iterable[Detections], split: Split, keep: int = 100)
     truth = COCO(document)
     evaluation = COCOeval_faster(truth, truth.loadRes(results), "bbox", print_function=lambda *_: None)
     evaluation.params.imgIds = scored
+    evaluation.params.catIds = sorted({categories[name] for name in split.class_names if name in categories})
     evaluation.run()
     return Scores({name: 100 * float(value) for name, value in zip(COCO_AP.names, evaluation.stats)}, {})
 

@@ -53,4 +53,4 @@ def label(
     whole = replace(Split.of(records, output, detector.class_names, exif=True), model_labelled=True)
     require(whole, "there is no image to label")
     write_dataset(splits := with_validation(inspect(whole), val_share, seed), output)
-    return {part: summarise(split) for part, split in splits.items()}
+    return {str(part): summarise(split) for part, split in splits.items()}

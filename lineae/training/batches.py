@@ -187,7 +187,7 @@ class Batches(Dataset[Batch]):
         regions = source[index].ignored if isinstance(source, Split) else Labels.of([])
         rgb, labels, regions = augmented(*source.sample(index, epoch), regions, size, self.config, rng, source.geometry)
         labels = labels._replace(lines=labels.lines / np.array(size[::-1] * 2, np.float32))
-        regions = regions._replace(classes=class_indices(names, self.model.class_names)[regions.classes])
+        regions = regions._replace(classes=np.append(class_indices(names, self.model.class_names), -1)[regions.classes])
         return rgb, renumbered(labels, names, self.model.class_names), region_table(regions, size[::-1])
 
 # %% ../../nbs/training/06_batches.ipynb #5eb9f755

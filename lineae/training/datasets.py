@@ -14,13 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from ..core import Row, require
-from ..data.checks import Inspected, hold_out, inspect, refuse_overlap, summarise
+from ..data.checks import Inspected, inspect, refuse_wrong_scale, summarise
 from ..data.dataset import named_sources, read_dataset
-from ..data.formats.coco import annotation_file, image_folder
+from ..data.formats.layout import annotation_file, image_folder
 from ..data.held_out import HELD_OUT, find_again, identify
+from ..data.leaks import hold_out, refuse_overlap
 from ..data.report import PARTS, DataSet
 from ..data.split import Split, as_truth, used_classes
 from ..data.synthetic import Synthetic, parse_synthetic
+from ..geometry.shapes import LINES, Geometry
 from .options import DataOptions
 
 # %% ../../nbs/training/01_datasets.ipynb #3bd75266
@@ -35,7 +37,7 @@ def siblings(root: Path) -> list[Path]:
     return found
 
 # %% ../../nbs/training/01_datasets.ipynb #8be15733
-def read_data(options: DataOptions, say: Callable[[str], object]) -> dict[str, DataSet]:
+def read_data(options: DataOptions, say: Callable[[str], object], geometry: Geometry = LINES) -> dict[str, DataSet]:
     """The data sets that the `options` name, each with the splits that it has in this run."""
     require(options.data, "give the data to train on")
     paths: list[str | Path] = [source for source in options.data if not parse_synthetic(source)]
@@ -46,9 +48,10 @@ def read_data(options: DataOptions, say: Callable[[str], object]) -> dict[str, D
     found: dict[str, DataSet] = {}
     for sources, trains in ((paths, True), (options.val_data, False)):
         for name, path in (named_sources(sources) if sources else {}).items():
-            data = read_dataset(path, classes=options.classes)
+            data = read_dataset(path, classes=options.classes, geometry=geometry)
             say("\n".join(f"{name}: {remark}" for remark in str(data.report).splitlines()))
             require(data.splits, f"{path}: has no images")
+            refuse_wrong_scale(data)
             if not trains:
                 scored = next(data.splits[part] for part in ("val", "test", "train") if part in data.splits)
                 earlier = found[name].splits if name in found else {}
@@ -64,7 +67,8 @@ class TrainingData:
 
     training: list[Split | Synthetic]
     validation: dict[str, Split]
-    class_names: tuple[str, ...]
+    class_names: tuple[str, ...]  # in the data's own order, so that the model's class numbers are the user's
+    used_classes: tuple[str, ...]  # those that have lines to learn
     record: list[Row]  # each split's data set, role, hash and figures
     held_out: list[Row]
 
@@ -87,11 +91,16 @@ def gather(
         {name: inspect(replace(one.splits[part], name=name)) for name, one in data.items() if part in one.splits}
         for part in PARTS
     )
-    names = [name for source in training.values() for name in used_classes(source.split)]
-    names = list(dict.fromkeys(names + [name for source in generated for name in source.class_names]))
+    labelled = [source.split for source in training.values() if len(source.split.labels.lines)]
+    drawn = [name for source in generated for name in source.class_names]
+    names = tuple(dict.fromkeys([*(name for split in labelled for name in split.class_names), *drawn]))
+    used = tuple(dict.fromkeys([*(name for split in labelled for name in used_classes(split)), *drawn]))
+    require(
+        training or generated, f"{', '.join(data)}: has no training split, and its other splits are never trained on"
+    )
     require(names, f"{', '.join(data)}: no training image has any lines")
     held_out = []
-    if validate and not validation and training:
+    if validate and not validation and labelled:
         name = next(name for name, source in training.items() if len(source.split.labels.lines))
         training[name], validation[name] = (divide or partial(hold_out, most=200))(training[name])
         held_out = identify(validation[name].split)
@@ -113,4 +122,4 @@ def gather(
             {"data": source.name, "role": "train", "split": "train", "sha256": repr(source), "pictures": len(source)}
         )
     sources: list[Split | Synthetic] = [*(source.split for source in training.values()), *generated]
-    return TrainingData(sources, scored, tuple(names), record, held_out)
+    return TrainingData(sources, scored, names, used, record, held_out)

@@ -13,6 +13,7 @@ import torch
 
 import lineae
 from ..core import LineaeError, Row, require, sha256, unknown, wrap_errors
+from ..core.config import ModelConfig
 from ..core.options import Change, refuse_changes, refuse_ineffective
 from ..core.registry import lookup
 from ..data.checks import refuse_crowds
@@ -20,6 +21,7 @@ from ..data.report import DataSet
 from ..data.split import Split, names_for_model
 from ..data.synthetic import Synthetic, parse_synthetic
 from ..evaluation.scoring import metric_for, require_geometry, truth_for
+from ..geometry.shapes import geometry_named
 from ..models.network import Network
 from ..runtime.backends.torch_backend import has_bf16
 from ..runtime.devices import cpu_facts, hardware_name, versions
@@ -62,7 +64,7 @@ def _assembled(config: TrainConfig, network: Network, data: TrainingData, manife
         require_geometry(source.name, source.geometry, model)
         if isinstance(source, Split):
             refuse_crowds(source, min(model.inference.num_queries, cell_count(*model.inference.input_size)))
-    missing = set(names_for_model(data.class_names, data.class_names, model.class_names)) - set(model.class_names)
+    missing = set(names_for_model(data.used_classes, data.used_classes, model.class_names)) - set(model.class_names)
     require(not missing, f"the model lacks the data's classes {sorted(missing)}; fine-tune it on that data first")
     if options.selection_metric not in (metrics := [*metric_for(model.geometry).names, "loss"]):
         raise unknown("selection_metric", options.selection_metric, metrics)
@@ -82,8 +84,8 @@ def _uses_amp(wanted: bool | None, device: torch.device) -> bool:
     return able if wanted is None else wanted
 
 
-def _read(config: TrainConfig, ranks: Ranks) -> dict[str, DataSet]:
-    return read_data(config.data, say if ranks.rank == 0 else lambda message: None)
+def _read(config: TrainConfig, model: ModelConfig, ranks: Ranks) -> dict[str, DataSet]:
+    return read_data(config.data, say if ranks.rank == 0 else lambda message: None, geometry_named(model.geometry))
 
 
 def _generated(config: TrainConfig) -> list[Synthetic]:
@@ -96,7 +98,7 @@ def new_setup(options: Row, changes: Row, ranks: Ranks) -> Setup:
     start = Start(given, objective_class(given))
     config = resolve(options | {"amp": _uses_amp(given.run.amp, ranks.device)}, start.model(changes), start.pretrained)
     refuse_ineffective(options | changes, config, start.model(changes))
-    data = gather(_read(config, ranks), _generated(config), validate=not config.run.skip_eval)
+    data = gather(_read(config, start.model(changes), ranks), _generated(config), validate=not config.run.skip_eval)
     network, origin = start.network(start.model(changes, data.class_names))
     libraries = {"lineae": lineae.__version__} | versions("torch", "numpy", "opencv-python", "opencv-python-headless")
     machine = {"ranks": ranks.count, "hardware": hardware_name(str(ranks.device)), "versions": libraries}
@@ -126,9 +128,10 @@ def resumed_setup(run: Run, options: Row, changes: Row, ranks: Ranks) -> Setup:
                 same = file and sha256(locate(file)) == manifest["start"].get("sha256")
                 require(same, f"did not start from the weights of {name}={file}; {advice}")
         require(manifest["ranks"] == ranks.count, f"had {manifest['ranks']} processes, not {ranks.count}; use as many")
+    sources = _read(config, model, ranks)
     if manifest["format"] == 1:
-        manifest = migrated(manifest, _read(config, ranks), _generated(config), validate=not config.run.skip_eval)
-    sources = with_tests_validating(_read(config, ranks), manifest.get("tests_validate", False))
+        manifest = migrated(manifest, sources, _generated(config), validate=not config.run.skip_eval)
+    sources = with_tests_validating(sources, manifest.get("tests_validate", False))
     divide = partial(hold_out_again, images=manifest["held_out"])
     data = gather(sources, _generated(config), not config.run.skip_eval, divide)
     _refuse_other_data(manifest["data"], data.record)

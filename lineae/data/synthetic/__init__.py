@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from ...core import Array, PathLike, as_path, atomic_folder, cached, fingerprint, require, unknown
 from ..dataset import evaluation_split
-from ..formats.coco import annotation_file, image_folder, write_coco
+from ..formats.layout import annotation_file, image_folder, write_coco
 from ..split import Labels, Record, Split
 from .figures import figure, outdoors
 from .objects import scatter
