@@ -99,17 +99,18 @@ def gather(
         training or generated, f"{', '.join(data)}: has no training split, and its other splits are never trained on"
     )
     require(names, f"{', '.join(data)}: no training image has any lines")
+    refuse_overlap([*training.values()], [*validation.values(), *tests.values()])
     held_out = []
     if validate and not validation and labelled:
         name = next(name for name, source in training.items() if len(source.split.labels.lines))
         training[name], validation[name] = (divide or partial(hold_out, most=200))(training[name])
         held_out = identify(validation[name].split)
+        refuse_overlap([one for other, one in training.items() if other != name], [validation[name]])
     elif validate and not validation:
         validation[generated[0].name] = inspect(generated[0].validation())
     scored = {name: source.split for name, source in validation.items()} if validate else {}
     for split in scored.values():
         as_truth(split, names)
-    refuse_overlap([*training.values()], [*validation.values(), *tests.values()])
 
     record = [
         {"data": name, "role": role, "split": HELD_OUT if held_out and role == "val" else role, "sha256": one.digest()}
