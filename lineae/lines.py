@@ -80,10 +80,9 @@ class Lines:
         place = {"source": self.source} | ({} if self.frame is None else {"frame": self.frame})
         lines, scores = self.xyxy.astype(float).round(3).tolist(), self.scores.astype(float).round(6).tolist()
         detections = {"lines": lines, "scores": scores, "classes": self.classes.tolist()}
-        kinds = {"class_names": list(self.class_names)} | (
-            {} if self.geometry is LINES else {"geometry": self.geometry.name}
-        )
-        return place | {"width": self.width, "height": self.height} | detections | kinds
+        detections |= {} if self.class_names == ("line",) else {"class_names": list(self.class_names)}
+        detections |= {} if self.geometry is LINES else {"geometry": self.geometry.name}
+        return place | {"width": self.width, "height": self.height} | detections
 
     def draw(self, width: int | None = None, endpoints: bool = False) -> Array:
         """Draw the lines on a copy of the image, and return it as an RGB array.

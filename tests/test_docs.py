@@ -49,7 +49,8 @@ def snippets(page):
     """Each code block of a page with its language, and each command of a shell block by itself."""
     for language, code in re.findall(r"^``` ?(\w*)\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL):
         for part in code.replace("\\\n", "").splitlines() if language == "sh" else [code]:
-            yield language, part
+            if language != "text":
+                yield language, part
 
 
 class Parsed(Exception):

@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import lineae
 from lineae.core.variants import VARIANTS
+from lineae.data.convert import write_dataset
 from lineae.data.dataset import read_split
 from lineae.data.formats.layout import annotation_file, image_folder, write_coco
 from lineae.data.split import Labels, Record, Split
@@ -72,7 +73,7 @@ def test_training_converges(options, tmp_path):
     data, small = drawn(tmp_path / "bars", [4, 4]), {"input_size": 96, "batch_size": 2, "num_queries": 30}
     quick = {"augment": False, "skip_eval": True, "eval_interval": 1000, "device": "cpu"}
     run = lineae.train(data, output_dir=tmp_path / "run", **small, **quick, **options)
-    report = lineae.evaluate(lineae.load(run, backend="torch"), data)
+    report = lineae.evaluate(lineae.load(run, backend="torch"), data, split="train")
     assert min(report["sap10/light"], report["sap10/dark"]) > 70
 
 
@@ -202,26 +203,22 @@ def test_a_size_of_height_and_width(screws, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["fast", "published"])
-def test_a_run_of_format_one_resumes(recipe, screws, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "kind"), [("fast", "split"), ("published", "split"), ("fast", "unsplit"), ("fast", "yolo")]
+)
+def test_a_run_of_format_one_resumes(recipe, kind, screws, tmp_path):
     """The release that defined the format starts a run, and this one ends it with the weights that it would have."""
     archive = subprocess.run(["git", "archive", FORMAT_ONE, "lineae"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    words = [
-        sys.executable,
-        "-m",
-        "lineae.cli",
-        *WORDS,
-        f"recipe={recipe}",
-        "use_ema=true",
-        "epochs=2",
-        "--data",
-        screws,
-    ]
+    data = screws if kind == "split" else drawn(tmp_path / "bars", [2] * 7)
+    if kind == "yolo":  # with a test split, which that release validated on
+        splits = {"train": read_split(data, "train"), "test": read_split(drawn(data, [2] * 2, "test", 1), "test")}
+        write_dataset(splits, data := tmp_path / "yolo", to="yolo-obb")
+    words = [sys.executable, "-m", "lineae.cli", *WORDS, f"recipe={recipe}", "use_ema=true", "epochs=2", "--data", data]
     for ending in (["--output", "whole"], ["--output", "stopped", "--max-train-steps", "4"]):
-        subprocess.run([*words, *ending], cwd=tmp_path, check=True)
+        subprocess.run([*words, *ending], cwd=tmp_path, check=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert same_weights(lineae.train(resume=tmp_path / "stopped"), Run(tmp_path / "whole"))
 
 

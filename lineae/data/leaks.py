@@ -6,6 +6,8 @@
 __all__ = ['suspects', 'is_copy', 'find_copies', 'refuse_overlap', 'Kinship', 'hold_out']
 
 # %% ../../nbs/data/05_leaks.ipynb #ba417841
+import os
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -22,7 +24,9 @@ from ..io.images import cv2
 
 # %% ../../nbs/data/05_leaks.ipynb #bb8fcebf
 def _look_keys(images: Inspected) -> Array:
-    return images.thumbnails.reshape(-1, 2, 16, 4, 8).mean((2, 4)).reshape(-1, 8)
+    names = np.array([zlib.crc32(os.fsencode(path)) for path in images.split.paths])
+    spread = (names[:, None] >> np.arange(0, 32, 4) & 15) / 1e4  # equal points would share one leaf of the tree
+    return images.thumbnails.reshape(-1, 2, 16, 4, 8).mean((2, 4)).reshape(-1, 8) + spread
 
 
 def _label_keys(images: Inspected) -> Array:
@@ -39,8 +43,7 @@ def _nearest_pairs(first: Array, second: Array, count: int, within: float) -> Ar
     """[P, 2] pairs of each row of `first` and its nearest rows of `second`."""
     from scipy.spatial import KDTree
 
-    spread = second + np.random.default_rng(0).uniform(0, 1e-3, second.shape)  # equal points would share one leaf
-    places = KDTree(spread).query(first, [*range(1, count + 1)], eps=1, distance_upper_bound=2 * within)[1]
+    places = KDTree(second).query(first, [*range(1, count + 1)], distance_upper_bound=within, workers=-1)[1]
     rows, columns = np.nonzero(places < len(second))
     return np.column_stack([rows, places[rows, columns]])
 
@@ -53,7 +56,7 @@ def _gaps(first: Inspected, second: Inspected, pairs: Array) -> Iterator[Array]:
 def suspects(first: Inspected, second: Inspected) -> Array:
     """[P, 2] pairs of images whose thumbnails are nearly the same."""
     count = 2 + (first is second)
-    found = [_nearest_pairs(keys(first), keys(second), count, 4) for keys in (_look_keys, _label_keys)]
+    found = [_nearest_pairs(keys(first), keys(second), count, 8) for keys in (_look_keys, _label_keys)]
     pairs = np.unique(np.vstack(found), axis=0)
     pairs = pairs[(first.hashes[pairs[:, 0]] > 0) & ((first is not second) | (pairs[:, 0] != pairs[:, 1]))]
     return pairs[np.concatenate([(gaps.mean(1) <= 2) & (gaps.max(1) <= 12) for gaps in _gaps(first, second, pairs)])]
@@ -101,20 +104,24 @@ def is_copy(first: Split, row: int, second: Split, column: int) -> bool:
     return not len(lone) or _alike_along(one, other, lone)
 
 
-def find_copies(judged: Inspected, trained: Inspected) -> dict[int, int]:
-    """The rows of `judged` that have a copy in `trained`, each with the row of one."""
+def find_copies(judged: Inspected, trained: Inspected, cleared: set[tuple[str, str]]) -> dict[int, int]:
+    """The rows of `judged` that have a copy in `trained`, each with the row of one. Other suspects join `cleared`."""
     known = {key: column for column, key in enumerate(trained.hashes.tolist()) if key}
     copies = {row: known[key] for row, key in enumerate(judged.hashes.tolist()) if key in known}
     for row, column in suspects(judged, trained).tolist():
-        if row not in copies and is_copy(judged.split, row, trained.split, column):
+        if row in copies or (paths := (judged.split.paths[row], trained.split.paths[column])) in cleared:
+            continue
+        if is_copy(judged.split, row, trained.split, column):
             copies[row] = column
+        else:
+            cleared.add(paths)
     return copies
 
 
 def refuse_overlap(training: Sequence[Inspected], scored: Sequence[Inspected]) -> None:
     """Stop if a training image is also among the validation or test images."""
     for trained, judged in product(training, scored):
-        for row, column in (copies := find_copies(judged, trained)).items():
+        for row, column in (copies := find_copies(judged, trained, set())).items():
             count = f"{len(copies)} of the images to score on are also in the training data"
             same = f"{judged.split.paths[row]} shows the same as {trained.split.paths[column]}"
             raise LineaeError(f"{same}: {count}; remove them from one side")
@@ -147,7 +154,7 @@ class Kinship:
     @cached_property
     def lookalikes(self) -> dict[int, list[int]]:
         keys, rows = _label_keys(self.images), np.arange(len(self.split) - 1)
-        pairs = np.vstack([_nearest_pairs(keys, keys, 6, 8), np.column_stack([rows, rows + 1])])
+        pairs = np.vstack([_nearest_pairs(keys, keys, 6, 16), np.column_stack([rows, rows + 1])])
         is_near = np.concatenate([gaps.mean(1) <= 8 for gaps in _gaps(self.images, self.images, pairs)])
         return _both_ways(pairs[is_near])
 
@@ -207,11 +214,12 @@ def hold_out(
     labelled = np.flatnonzero(np.diff(whole.split.starts))
     held = _held_rows(Kinship(whole), labelled, min(max(1, int(share * len(labelled))), most or len(labelled)), seed)
     problem = "has too few different images to set some aside; add images, give val_data, or train with skip_eval=True"
+    cleared: set[tuple[str, str]] = set()
     while True:
         rest = np.setdiff1d(np.arange(len(whole.split)), held)
         require(held and np.isin(rest, labelled).any(), f"{whole.split.origin}: {problem}")
         training, validation = whole.subset(rest), whole.subset(np.sort(held))
         # Between the two parts an image has other nearest neighbours, and `refuse_overlap` will look at those.
-        if not (copies := find_copies(validation, training)):
+        if not (copies := find_copies(validation, training, cleared)):
             return training, validation
         held = [row for place, row in enumerate(sorted(held)) if place not in copies]
