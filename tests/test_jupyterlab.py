@@ -18,6 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 import lineae
 from lineae.core.files import read_json
 from lineae.data.dataset import read_split
+from lineae.io.images import read_image, write_image
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -84,61 +85,157 @@ def still(output, name):
         output.locator(".widget-vbox").first.screenshot(path=Path(folder) / f"{name}.jpg", quality=80)
 
 
-def drag(page, canvas, start, end):
-    """Between two points in the sample image's pixels."""
+def drag(page, canvas, start, end, holding=None, cancel=False, width=640):
+    """Between two points in the pixels of an image of this width."""
     frame = canvas.bounding_box()
-    (x1, y1), (x2, y2) = np.array([start, end]) * frame["width"] / 640 + [frame["x"], frame["y"]]
+    (x1, y1), (x2, y2) = np.array([start, end]) * frame["width"] / width + [frame["x"], frame["y"]]
     page.mouse.move(x1, y1)
+    if holding:
+        page.keyboard.down(holding)
     page.mouse.down()
     page.mouse.move(x2, y2, steps=4)
+    if cancel:
+        page.keyboard.press("Escape")
     page.mouse.up()
+    if holding:
+        page.keyboard.up(holding)
 
 
-def test_annotating_with_mouse_and_keys(lab):
+def expect_rows(canvas, count):
+    expect(canvas).to_have_attribute("data-rows", str(count))
+
+
+def turn_by(canvas, action):
+    """Do something that shows another image, and wait for it."""
+    serial = canvas.get_attribute("data-serial")
+    action()
+    expect(canvas).not_to_have_attribute("data-serial", serial)
+
+
+def annotator(lab, name, arguments):
+    """On a wide image and a tall one in a sub-folder, with the output among them."""
     run, folder = lab
-    (folder / "photos").mkdir()
-    shutil.copy(lineae.SAMPLE, folder / "photos/pagoda.jpg")
-    code = f"from lineae.widgets import annotate\nannotate('photos', 'mine', classes=['roof', {NAME!r}])"
-    page, output = run(code.replace(repr(NAME), "'shore'") if "LINEAE_STILLS" in os.environ else code)
-    canvas = output.locator(".lineae-canvas")
-    proposed = int(canvas.get_attribute("data-rows"))
+    if not (folder / name).exists():
+        write_image(folder / name / "tall/b.png", read_image(lineae.SAMPLE).transpose(1, 0, 2).copy())
+        shutil.copy(lineae.SAMPLE, folder / name / "a.jpg")
+    page, output = run(f"from lineae.widgets import annotate\nannotate('{name}', '{name}/mine', {arguments})")
+    expect(canvas := output.locator(".lineae-canvas")).to_have_attribute("data-serial", "1")
+    return page, output, canvas, folder / name / "mine"
 
+
+def test_what_is_drawn_is_what_is_saved(lab):
+    page, output, canvas, folder = annotator(lab, "drawn", f"classes=['roof', {NAME!r}]")
+    expect_rows(canvas, 0)  # the bundled model does not know these classes
     drag(page, canvas, (400, 100), (600, 150))
-    expect(canvas).to_have_attribute("data-rows", str(proposed + 1))
-    drag(page, canvas, (600, 150), (620, 205))
-    drag(page, canvas, (350, 205), (617, 203))  # its end snaps to the first line's
+    expect_rows(canvas, 1)
+    drag(page, canvas, (600, 150), (620, 205))  # moves that end
     page.keyboard.press("2")
-    drag(page, canvas, (500, 20), (600, 30))
-    expect(canvas).to_have_attribute("data-rows", str(proposed + 3))
-    page.keyboard.press("z")
-    expect(canvas).to_have_attribute("data-rows", str(proposed + 2))
-    still(output, "annotator")
+    drag(page, canvas, (350, 205), (617, 203))  # snaps to it
+    drag(page, canvas, (20, 20), (90, 90), cancel=True)
+    for y in (300, 320):
+        drag(page, canvas, (50, y), (200, y))
+    expect_rows(canvas, 4)
+    drag(page, canvas, (30, 280), (220, 340), holding="Control")
+    page.keyboard.press("Delete")
+    expect_rows(canvas, 2)
+    page.keyboard.press("h")
+    expect_rows(canvas, 0)
+    page.keyboard.press("h")
 
-    page, output = run(code)  # a new kernel
-    expect(output).to_contain_text(f"2 of {proposed + 2} lines confirmed")
-    output.get_by_role("button", name="save").click()
-    expect(output).to_contain_text("saved 1 images")
-    split = read_split(folder / "mine", "train")
-    ours = split.labels.where(split.labels.scores == 1)
-    assert np.allclose(ours.lines, [[400, 100, 620, 205], [350, 205, 620, 205]], atol=1.5)
-    assert np.allclose(ours.lines[0, 2:], ours.lines[1, 2:], atol=0.01) and ours.classes[0] == 0 < ours.classes[1]
-    assert sum(entry["confirmed"] for entry in read_json(split.origin)["annotations"]) == 2
+    turn_by(canvas, lambda: page.keyboard.press("Enter"))
+    assert (frame := canvas.bounding_box())["height"] > frame["width"] and frame["y"] + frame[
+        "height"
+    ] < page.viewport_size["height"]
+    page.keyboard.press("Enter")
+    expect(output).to_contain_text("no line is confirmed")
+    for key in ("z", "z", "y", "y"):  # back across the page turn, and forward again
+        page.keyboard.press(key)
+    output.get_by_placeholder("class name").fill("rail")
     assert NAME in output.inner_text() and page.title() != "ran" and not output.locator("img").count()
+    output.get_by_role("button", name="rename class").click()
+    expect(output).to_contain_text("2 rail")
+    turn_by(canvas, lambda: page.keyboard.press("n"))
+
+    split = read_split(folder, "train")
+    assert np.allclose(split.labels.lines, [[400, 100, 620, 205], [350, 205, 620, 205]], atol=1.5)
+    assert np.allclose(split.labels.lines[0, 2:], split.labels.lines[1, 2:], atol=0.01)
+    assert (len(split), split.labels.classes.tolist(), split.class_names) == (1, [0, 1], ("roof", "rail"))
+
+    page, output, canvas, _ = annotator(lab, "drawn", "")  # a new kernel
+    expect(output).to_contain_text("2 of 2; 1 done")
+    turn_by(canvas, lambda: output.locator("select[size]").select_option(index=0))
+    page.keyboard.press("o")
+    expect(output).to_contain_text("0 done")
+    assert read_split(folder, "train") is None
 
 
-def test_a_slider_redraws_the_explorer(lab):
-    page, output = lab[0]("from lineae.widgets import explore\nexplore()")
-    canvas, queries = output.locator(".lineae-canvas").last, lineae.load().config.inference.num_queries
+def test_proposals_are_labels_only_once_confirmed(lab):
+    page, output, canvas, folder = annotator(lab, "proposed", "threshold=0.4")
+    proposals = lineae.load(backend="torch").predict(lineae.SAMPLE, 0.4)
+    expect_rows(canvas, len(proposals))
+    start = proposals[proposals.lengths > 60].xyxy[0, :2]
+    drag(page, canvas, start, (600, 30))  # from a proposal's end
+    expect_rows(canvas, len(proposals) + 1)
+    still(output, "annotator")
+    for key in ("Shift+Enter", "Control+a"):
+        page.keyboard.press(key)
+    output.get_by_role("button", name="delete").click()
+    page.keyboard.press("x")
+    expect_rows(canvas, 1)
+    assert page.locator(".jp-Cell").count() == 1
+    page.keyboard.press("z")
+    expect_rows(canvas, len(proposals) + 1)
+    turn_by(canvas, lambda: page.keyboard.press("Enter"))
+    assert np.allclose(read_split(folder, "train").labels.lines, [[*start, 600, 30]], atol=1.5)
+
+    accepted = int(canvas.get_attribute("data-rows"))
+    for key in ("a", "Enter"):
+        page.keyboard.press(key)
+    expect(output).to_contain_text("All images are done")
+    assert [len(record.labels.lines) for record in read_split(folder, "train")] == [1, accepted] and accepted > 10
+
+
+def test_the_fine_tuned_model_proposes(lab):
+    options = {"steps": 1, "batch_size": 1, "input_size": 64, "num_queries": 50, "validation_render_count": 0}
+    page, output, canvas, folder = annotator(lab, "tuned", f"classes='pen', train_options={options}")
+    drag(page, canvas, (100, 100), (300, 200))
+    turn_by(canvas, lambda: page.keyboard.press("Enter"))
+    drag(page, canvas, (100, 100), (300, 200))
+    page.keyboard.press("Enter")
+    output.get_by_role("button", name="fine-tune").click()
+    expect(output).to_contain_text("The fine-tuned model now makes the proposals", timeout=180_000)
+    assert lineae.load(read_json(folder / "edits/session.json")["model"], backend="torch").class_names == ("pen",)
+
+
+def test_the_explorer(lab):
+    run, folder = lab
+    models = "[lineae.load(backend='torch', input_size=size) for size in (512, 256)]"
+    page, output = run(f"import lineae\nlineae.widgets.explore(models={models})")
+    left, right = output.locator(".lineae-canvas").all()
     output.get_by_role("button", name="▶").click()
     expect(output).to_contain_text("000001.jpg")
     still(output, "explorer")
-    assert 0 < int(canvas.get_attribute("data-rows")) < queries
+    left.click()
+    page.mouse.wheel(0, -400)
+    expect(right).to_have_attribute("data-zoom", "2.72")
+    assert left.bounding_box()["width"] > 400
+
+    write_image(large := folder / "large.png", np.random.default_rng(0).integers(0, 256, (2200, 2200, 3), np.uint8))
+    for _ in range(2):
+        output.locator("input[type=file]").set_input_files(large)
+        expect(output).to_contain_text("large.png")
+        output.get_by_role("button", name="▶").click()
+        expect(output).not_to_contain_text("large.png")
+    assert large.stat().st_size > 12e6
+
+    output.locator("input[type=file]").set_input_files(lineae.SAMPLE)
+    expect(output).to_contain_text("sample.jpg")
     handle = output.locator(".noUi-handle").first
     handle.hover()
     page.mouse.down()
     page.mouse.move(0, handle.bounding_box()["y"])
     page.mouse.up()
-    expect(canvas).to_have_attribute("data-rows", str(queries))
+    expect_rows(left, len(lineae.load(backend="torch").predict(lineae.SAMPLE, threshold=0)))
 
 
 def test_the_browser_and_the_inside_view(lab):
@@ -148,9 +245,9 @@ def test_the_browser_and_the_inside_view(lab):
     still(output, "browser")
 
     _, output = lab[0]("from lineae.widgets import inside\ninside()")
-    config = lineae.load().config
+    config = lineae.load(backend="torch").config
     dots = config.transformer.nheads * sum(config.decoder.dec_n_points)
-    expect(output.locator(".lineae-canvas").last).to_have_attribute("data-rows", str(dots + 2))  # and two lines
+    expect_rows(output.locator(".lineae-canvas").last, dots + 2)  # and two lines
     still(output, "inside")
 
 
@@ -160,5 +257,5 @@ def test_the_monitor_follows_a_run_in_its_own_kernel(lab):
     training = f"lineae.train(output_dir='runs/screws', **{options})"
     page, _ = lab[0](f"import lineae.widgets\ndisplay(lineae.widgets.monitor('runs/screws'))\n{training};")
     output = page.locator(".jp-OutputArea-output", has=page.locator(".lineae-canvas"))
-    expect(output).to_contain_text("complete", timeout=180_000)
+    expect(output).to_contain_text(f"complete, epoch {epochs} of {epochs}", timeout=180_000)
     still(output, "monitor")

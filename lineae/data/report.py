@@ -8,6 +8,7 @@ __all__ = ['Part', 'PARTS', 'Thing', 'OUTSIDE', 'ReadReport', 'DataSet']
 # %% ../../nbs/data/01_report.ipynb #97788721
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from .split import Split
@@ -52,3 +53,4 @@ class DataSet:
     tool: str  # whose format it is in
     splits: dict[Part, Split]  # those that have images; a source that is not split is all "train"
     report: ReadReport
+    unlabelled: dict[Path, Part] = field(default_factory=dict)  # the images that no label file speaks of

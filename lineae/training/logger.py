@@ -66,7 +66,7 @@ class Logger:
             self.save(network, self.run.folder / f"epoch_{epoch:04}.safetensors")
         self.rows.append(row | {"best": is_best})
         self.run.write_log(self.rows)
-        summary = f"epoch {epoch}, step {row['step']}: loss {row['train']['total']:.3f}"
+        summary = f"{self.run.progress}: loss {row['train']['total']:.3f}"
         for number, (name, scores) in enumerate(row["validation"].items()):
             self.scalars({f"Test/{f'{name}_' * bool(number)}{key}": value for key, value in scores.items()}, epoch)
             summary += f", {name} {metric} {scores[metric]:.2f}"

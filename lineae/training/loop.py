@@ -96,7 +96,8 @@ def _begin(state: TrainState, setup: Setup, run: Run) -> None:
         say(f"{row['data']}: {row['pictures']} images to {_USES[row['role']]}, from its {row['split']} split")
     say(f"training on {state.ranks.device} for {state.total} steps, into {run.folder}")
     run.completion_file.unlink(missing_ok=True)
-    run.write_setup(setup.config, state.network.config, setup.manifest)
+    epochs = math.ceil(state.total / state.batches.steps_per_epoch)
+    run.write_setup(setup.config, state.network.config, setup.manifest | {"epochs": epochs})
 
 
 def _end(state: TrainState, setup: Setup, logger: Logger) -> None:

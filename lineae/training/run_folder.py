@@ -73,6 +73,24 @@ class Run:
         """One row for each validation so far."""
         return [json.loads(row) for row in self.log_file.read_bytes().splitlines()] if self.log_file.exists() else []
 
+    @property
+    def is_training(self) -> bool:
+        """Whether a process is training in this folder now."""
+        try:
+            if (lock := self.folder / ".lock").exists():
+                FileLock(lock).acquire(timeout=0).lock.release()
+        except OSError as error:
+            return isinstance(error, Timeout)
+        return False
+
+    @property
+    def progress(self) -> str:
+        """How far the run has come, in words."""
+        if not (log := self.log):
+            return "before its first validation"
+        total = read_json(self.manifest_file).get("epochs") if self.manifest_file.exists() else None
+        return f"epoch {log[-1]['epoch'] + 1}{f' of {total}' if total else ''}, step {log[-1]['step']}"
+
     def write_log(self, rows: Sequence[Row]) -> None:
         with atomic(self.log_file) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
@@ -119,7 +137,7 @@ def occupied(run: Run, fresh: bool) -> Iterator[None]:
     with wrap_errors(run.folder, "cannot be written", OSError):
         run.folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(run.folder / ".lock").acquire(timeout=0)
+            lock = FileLock(run.folder / ".lock").acquire(timeout=1)  # `is_training` holds it for a moment
         except Timeout:
             raise LineaeError("is in use by a run that is still going") from None
     with lock:
@@ -138,7 +156,7 @@ def plot_curves(rows: Sequence[Row]) -> "Figure":
     """
     figure = new_figure(8, 3)
     loss, score = figure.subplots(1, 2)
-    epochs = [row["epoch"] for row in rows]
+    epochs = [row["epoch"] + 1 for row in rows]  # files count them from 0
     loss.plot(epochs, [row["train"]["total"] for row in rows], ".-")
     for name, first in rows[-1]["validation"].items() if rows else []:
         metric = "sap10" if "sap10" in first else next(iter(first))
@@ -146,4 +164,6 @@ def plot_curves(rows: Sequence[Row]) -> "Figure":
         score.legend()
     loss.set(xlabel="epoch", title="training loss")
     score.set(xlabel="epoch", title="validation")
+    for axes in (loss, score):
+        axes.locator_params("x", integer=True)
     return figure

@@ -57,14 +57,13 @@ def read_layout(source: Source, request: Request) -> DataSet:
     return found.result()
 
 # %% ../../../nbs/data/formats/06_layout.ipynb #cdba9fbe
-def _annotations(split: Split, mark_confirmed: bool) -> Iterator[dict[str, Any]]:
+def _annotations(split: Split) -> Iterator[dict[str, Any]]:
     owners = np.repeat(np.arange(len(split)), np.diff(split.starts))
     for number, (owner, line, kind, score) in enumerate(zip(owners, *split.labels)):
         x1, y1, x2, y2 = (round(value, 3) for value in line.tolist())
         shape = split.geometry.coco_fields([x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)])
         entry = {"id": number, "image_id": int(owner), "category_id": int(kind), **shape}
-        entry |= {} if score == 1 else {"score": round(float(score), 4)}
-        yield entry | {"confirmed": bool(score == 1)} if mark_confirmed else entry
+        yield entry if score == 1 else entry | {"score": round(float(score), 4)}
     regions = ((index, *row) for index, part in split.regions.items() for row in zip(part.lines.tolist(), part.classes))
     for number, (image, (x1, y1, x2, y2), kind) in enumerate(regions, len(owners)):
         bbox = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
@@ -77,12 +76,9 @@ def _annotations(split: Split, mark_confirmed: bool) -> Iterator[dict[str, Any]]
         }
 
 
-def write_coco(split: Split, file: Path, folder: Path, mark_confirmed: bool = False) -> None:
-    """Write the annotation file of a split whose images are in `folder`.
-
-    With `mark_confirmed`, each annotation says whether a person has confirmed it, which a score of 1 means.
-    """
-    entries = _annotations(split, mark_confirmed)
+def write_coco(split: Split, file: Path, folder: Path) -> None:
+    """Write the annotation file of a split whose images are in `folder`."""
+    entries = _annotations(split)
     images = [
         {"id": number, "file_name": Path(path).relative_to(folder).as_posix(), "width": width, "height": height}
         for number, (path, (width, height)) in enumerate(zip(split.paths, split.sizes.tolist()))

@@ -35,7 +35,11 @@ def _mirrored(path: Path, old: str, new: str) -> Path:
 
 def _outside_runs(source: Source, files: list[Path]) -> list[Path]:
     """Ultralytics writes its plots and predictions into `runs`."""
-    return [file for file in files if "runs" not in file.parts[len(source.root.parts) : -1]]
+    return [
+        file
+        for file in files
+        if "runs" not in file.parts[len(source.root.parts) : -1] or source.root not in file.parents
+    ]
 
 
 def _images(source: Source) -> list[Path]:
@@ -158,6 +162,10 @@ def read_yolo(files: list[Path], found: Collector) -> None:
     pairs, orphans = _pair([image for _, image in images], files, found)
     for file in orphans:
         found.leave_out("label file", "without an image of its name", file)
+    for image in sorted(
+        set(images_among(source.files)) - {*_outside_runs(source, source.files), *(image for _, image in images)}
+    ):
+        found.leave_out("image", "among the results of a run", image)
     tables = {}
     for image, file in pairs.items():
         with found.reading(file):
@@ -170,9 +178,11 @@ def read_yolo(files: list[Path], found: Collector) -> None:
             with found.reading(file := pairs[image]):
                 size, split = found.size_of(image), part or source.part_of(file) or source.part_of(image)
                 found.add_shapes(split, image, size, [rows.shape(row, size) for row in tables[image]])
-        elif are_empty:
+            continue
+        found.unlabelled[image] = part or source.part_of(image) or "train"
+        if are_empty:
             found.report.remarks["images without a label file were taken to have no objects"] += 1
-            found.add_shapes(part or source.part_of(image), image, found.size_of(image), [])
+            found.add_shapes(found.unlabelled[image], image, found.size_of(image), [])
         else:
             found.leave_out("image", "without a label file of its name", image)
 
