@@ -79,7 +79,7 @@ class EditorView(Panel):
         super().__init__()
         self.editor, self.store, self.updating = editor, editor.store, False
         self.displayed: object = self  # the image that the canvas has
-        self.canvas = Canvas(lambda event: self.act(partial(self.respond, event)), editable=True, window_share=0.62)
+        self.canvas = Canvas(lambda event: self.act(partial(self.respond, event)), editable=True, window_share=0.6)
         self.count, self.caption, self.key = Text(), Text(), w.HTML()
         self.listing = self.control(w.Select(rows=20, layout={"width": "210px", "flex": "none"}), editor.open)
         self.kind = self.control(w.Dropdown(layout={"width": "130px"}), partial(setattr, editor, "class_name"))
@@ -225,10 +225,11 @@ class Annotator(EditorView):
             bar(*edits),
             bar(self.kind, self.name, *naming, self.threshold),
             bar(self.key, self.caption),
-            self.error,
+            w.HBox(
+                [self.error, self.status], layout={"min_height": "32px"}
+            ),  # so that a message does not move the image
             columns(self.canvas, self.listing),
             w.HTML(f'<div style="font-size:smaller;line-height:1.5">{keys}</div>'),
-            self.status,
         ]
 
     def respond(self, event: Row) -> None:

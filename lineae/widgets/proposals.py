@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from ..core import Array, Row, require, sha256
-from ..data.annotating.editor import ProposalSource
+from ..data.annotating.editor import ProposalSource, apart_from
 from ..data.annotating.split_file import Line
 from ..data.annotating.store import Store
 from ..runtime.detector import Detector
@@ -47,10 +47,13 @@ class Assistant:
         return bool(set(map(self.store.current_name, self.class_names)) & set(self.store.class_names))
 
     def _propose(self, rgb: Array) -> list[Line]:
-        lines, known = self.detector.predict(rgb, LEAST_SCORE), self.store.class_names
+        lines, known = self.detector.predict(rgb, LEAST_SCORE, max_lines=500), self.store.class_names
         names = [name if name in known else None for name in map(self.store.current_name, self.class_names)]
         proposals = map(Line.of, lines.xyxy, [names[kind] for kind in lines.classes], np.minimum(lines.scores, 0.99))
-        return [line for line in proposals if line.name or not any(names)]
+        kept: list[Line] = []
+        for line in (line for line in proposals if line.name or not any(names)):
+            kept += apart_from([line], kept, (lines.width, lines.height))  # one proposal for each object
+        return kept
 
 # %% ../../nbs/widgets/05_proposals.ipynb #b54bcd73
 FEW_IMAGES = {"steps": 200, "batch_size": 4, "input_size": 384, "freeze_norm": True, "freeze_neck_norm": True}
