@@ -1,5 +1,6 @@
 """The bundled model does what its card says, and its recipe runs."""
 
+import json
 from pathlib import Path
 
 import cv2
@@ -10,8 +11,9 @@ from safetensors.numpy import load_file
 import lineae
 from lineae.data.augment import warp
 from lineae.data.dataset import evaluation_split
+from lineae.evaluation.measures import length_near
 from lineae.evaluation.metrics import SapEvaluator, match
-from lineae.geometry.segments import nearest
+from lineae.geometry.segments import lengths, nearest, project
 from lineae.weights.downloads import BUNDLED
 
 RECIPE = Path(__file__).parent.parent / "recipes/bundled.toml"
@@ -27,7 +29,7 @@ def sap10(detector, images):
     """Of pairs of an image and its true lines in pixels."""
     matches = []
     for rgb, truth in images:
-        found, scale = detector.predict(rgb, threshold=0), np.array(rgb.shape[1::-1] * 2)
+        found, scale = detector.predict(rgb, threshold=0, refine=False), np.array(rgb.shape[1::-1] * 2)
         matches.append(match(found.xyxy / scale, found.scores, truth / scale))
     return SapEvaluator(matches).sap()
 
@@ -96,6 +98,59 @@ def test_a_stroke_is_found_at_every_angle(detector):
         assert len(found) and nearest(found.xyxy[:1] / 4, truth / 4)[1][0] < 10, np.degrees(angle)
 
 
+def test_lines_are_placed_to_hundredths_of_a_pixel(detector, shared):
+    exact, york = (lineae.evaluate(detector, shared / "data" / name) for name in ("exact_edges", "york_dev"))
+    assert exact["placement_px"] < 0.015 and york["direction_degrees"] < 0.29
+    assert york["repeatability"] > 90 and york["repeat_px"] < 0.055 and york["refined_sap10"] > york["sap10"] - 0.2
+
+
+def test_tall_tables_are_found(detector, shared):
+    tall = [record for record in evaluation_split(shared / "data/line_art") if record.path.stem.startswith("tall")]
+    found = sum(length_near(record.labels.lines, detector.predict(record.path).xyxy) for record in tall)
+    assert found > 0.95 * sum(lengths(record.labels.lines).sum() for record in tall)
+
+
+def test_a_long_line_keeps_its_ends_in_tiles(detector):
+    paper, truth = on_paper([[300, 400, 4700, 2200]], 5000, 2600, thickness=5)
+    found = detector.predict(paper, tile=1024)
+    assert len(found) == 1 and nearest(truth, found.xyxy)[1][0] < 10**2
+
+
+def test_a_chessboard_has_each_edge_once(detector):
+    board = np.pad(np.kron(np.indices((5, 5)).sum(0) % 2, np.ones((90, 90))) * 190 + 30, 40, constant_values=140)
+    view = np.array([[1, 0.08, -10], [-0.05, 1, 20], [1e-4, 0, 1]])
+    graph = detector.predict(cv2.warpPerspective(board.astype(np.uint8), view, board.shape, borderValue=140)).graph(
+        split=True
+    )
+    corners = project(graph.junctions - 0.5, np.linalg.inv(view)) + 0.5 - 40
+    assert (len(corners), len(graph.edges)) == (36, 60) and np.abs(corners - 90 * (corners / 90).round()).max() < 0.3
+
+
+def test_vanishing_points_on_york(detector, shared):
+    known, errors = json.loads((shared / "data/york_dev/vanishing_points.json").read_text()), []
+    camera = np.array(known["K"])
+    for path in map(Path, evaluation_split(shared / "data/york_dev").paths[::3]):
+        found = detector.predict(path).vanishing_points(camera[0, 0], camera[:2, 2])
+        true = np.array(known["directions"][path.stem]) * [1, -1, 1]  # its y points up
+        errors += list(np.abs(true @ found.directions.T).max(1) / np.linalg.norm(true, axis=1))
+    assert np.median(errors) > np.cos(np.radians(1))
+
+
+def test_the_command_straightens_and_writes_vectors(command, tmp_path):
+    cv2.imwrite(str(tmp_path / "blank.png"), np.zeros((50, 50), np.uint8))
+    done = command(
+        "predict", lineae.SAMPLE, "blank.png", "--straighten", "--format", "svg", "csv", "--json", "a.jsonl", code=1
+    )
+    written = {"sample_straight.jpg"} | {
+        f"{name}_lines.{kind}" for name in ("sample", "blank") for kind in ("svg", "csv")
+    }
+    assert {
+        path.name for path in (tmp_path / "output").iterdir()
+    } == written and "blank.png: the image has too few" in done.stderr
+    photo, blank = lineae.Lines.read(tmp_path / "a.jsonl")
+    assert len(photo) == len((tmp_path / "output/sample_lines.csv").read_text().splitlines()) - 1 > len(blank) == 0
+
+
 def test_the_recipe_runs_in_parts(command, tmp_path):
     words = ["train", "--config", RECIPE, "--data", "synth:scenes:2:128", "synth:drawings:2:128", "--output", "run"]
     words += ["--device", "cpu", "--part-minutes", 1e-9, "--options", "steps=2", "batch_size=2"]
@@ -104,4 +159,5 @@ def test_the_recipe_runs_in_parts(command, tmp_path):
         assert (tmp_path / "run/run_complete.json").exists() == finished
         kernels = [tensor for tensor in load_file(tmp_path / "run/last.safetensors").values() if tensor.ndim > 1]
         assert {tensor.dtype.name for tensor in kernels} == {"float16"}
-        assert len(lineae.load(tmp_path / "run/last.safetensors", backend="torch").predict(lineae.SAMPLE)) > 30
+        detector = lineae.load(tmp_path / "run/last.safetensors", backend="torch")
+        assert len(detector.predict(lineae.SAMPLE)) > 30 and detector.config.inference.refine

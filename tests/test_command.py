@@ -44,7 +44,7 @@ def test_a_folder_of_awkward_files(command, tmp_path):
     assert "half.jpg" in done.stderr and len(list((tmp_path / "drawn").iterdir())) == 3
     first, *others = ({**record, "source": None} for record in records(tmp_path / "out.jsonl"))
     assert others == [first] * 2 and (first["width"], first["height"]) == (640, 427) and len(first["lines"]) > 20
-    assert set(first) == {"source", "width", "height", "lines", "scores", "classes"}
+    assert set(first) == {"source", "width", "height", "lines", "scores", "classes", "class_names"}
 
 
 def test_a_video_keeps_its_rate(command, tmp_path):

@@ -165,7 +165,7 @@ def test_a_score_is_never_taken_on_training_images_unasked(tmp_path, capsys):
     run = lineae.train(tmp_path / "source", output_dir=tmp_path / "run", **small)
     assert "ignore region" in capsys.readouterr().err
     detector = lineae.load(run, backend="torch")
-    assert detector.class_names == tuple(NAMES)
+    assert detector.class_names == tuple(NAMES) and not detector.config.inference.refine
     report = lineae.evaluate(detector, tmp_path / "source")
     assert (
         report["datasets"]["source"]["split"] == "held-out"

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-ORDER = "core files, io, geometry viz lines, models, weights, data, runtime, evaluation, deployment, training, flow"
-ORDER += ", study, widgets, cli"
+ORDER = "core files, io, geometry viz line_files lines, models, weights, data, runtime, evaluation, deployment"
+ORDER += ", training, flow, study, widgets, cli"
 RANKS = {name: rank for rank, names in enumerate(ORDER.split(", ")) for name in names.split()}
 DYNAMIC = {"import_module", "__import__", "run_module", "resolve_name", "spec_from_file_location"}
 STATEMENT = re.compile(r"\bimport\s[\w\s,.]*\blineae\b|\bfrom\s+lineae[\w.]*\s+import\b")

@@ -6,6 +6,7 @@
 __all__ = ['predict', 'evaluate', 'export', 'benchmark']
 
 # %% ../../nbs/cli/01_detect.ipynb #69cdc026
+import argparse
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -27,6 +28,7 @@ from ..core.config import InferenceOptions
 def predict(parser: Parser) -> int:
     """Find lines in images, folders, globs, videos or a camera."""
     from lineae.io.sources import expand
+    from lineae.line_files import VECTOR_FORMATS
     from lineae.runtime.detector import Detector, Selection
     from lineae.runtime.outputs import write_predictions
 
@@ -38,12 +40,21 @@ def predict(parser: Parser) -> int:
     parser.flag("disable_display", "Open no window, as is the default.", dest="show", action="store_false")
     parser.flag("disable_save", "Draw no files.", action="store_true")
     parser.parameters(Detector.predict, "threshold score_threshold", "max_lines", "tile", "tta")
+    parser.flag("refine", argument_help(Detector.predict)["refine"], action=argparse.BooleanOptionalAction)
+    vectors = "Write each image's lines in these formats, in place of a drawing."
+    parser.flag("format", vectors, action="extend", nargs="+", choices=VECTOR_FORMATS, default=[])
+    parser.flag(
+        "straighten", "Write each image with its perspective corrected, in place of a drawing.", action="store_true"
+    )
     add_model_flags(parser)
     flags = parser.read()
     items, selection = list(expand([*flags.sources, *flags.input])), call(Selection, flags)
     require(items, "name an image, folder, glob, video or camera index")
-    folder = None if flags.disable_save else flags.output or (None if flags.json or flags.show else "output")
-    done = write_predictions(load_detector(flags), items, selection, folder, flags.json, flags.show)
+    is_wanted = flags.format or flags.straighten or not (flags.json or flags.show)
+    folder = None if flags.disable_save else flags.output or ("output" if is_wanted else None)
+    done = write_predictions(
+        load_detector(flags), items, selection, folder, flags.json, flags.show, flags.format, bool(flags.straighten)
+    )
     places = [*map(str, done.written if len(done.written) < 4 else [f"{folder}/"]), *{flags.json} - {None, "-"}]
     message = f"{done.lines} lines in {done.frames} image{'s' * (done.frames != 1)}"
     message += f"; wrote {', '.join(places)}" * bool(places) + f"; skipped {len(done.skipped)}" * bool(done.skipped)

@@ -106,6 +106,10 @@ class InferenceOptions(Options):
     num_queries: Queries = _setting(1100, "The most lines that it can find in an image. Fewer are faster.")
     num_select: Queries = _setting(300, "The lines of each image that count for `deploy_sap*`.")
     pool_duplicates: bool = _setting(False, "Apply soft NMS to near copies of a line.", needs={"geometry": "line"})
+    refine: bool = _setting(False, "Fit each line to the full-size image's edge or stroke.", needs={"geometry": "line"})
+    aspect_range: tuple[Amount, Amount] = _setting(
+        (0.0, 0.0), "The least and most width over height that it learnt on. Images far outside are tiled; 0 is off."
+    )
     quality_exponent: Amount = _setting(0.0, "The k of the re-ranked score `p * q^k`.", needs={"quality_head": True})
     flow_steps: Annotated[int, Meta(ge=1, le=32)] = _flow_setting(4, "The steps that the flow's solver takes.")
     flow_solver: Literal["euler", "heun", "multistep"] = _flow_setting("euler", "The flow's solver.")
@@ -136,7 +140,7 @@ class ModelConfig(Options):
         return len(self.class_names) + self.decoder.spare_logit
 
 # %% ../../nbs/core/04_config.ipynb #928d1335
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def to_metadata(config: ModelConfig) -> dict[str, str]:

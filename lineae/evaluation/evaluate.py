@@ -7,20 +7,37 @@ __all__ = ['Evaluation', 'evaluate']
 
 # %% ../../nbs/evaluation/04_evaluate.ipynb #a0d35e8b
 from collections.abc import Sequence
+from functools import partial
 from html import escape
 from typing import Any
 
+import numpy as np
+
 from ..core import PathLike, Row, as_path, require
 from ..data.dataset import Datasets, named_sources
+from ..data.split import Split
+from .measures import Measures
 from .metrics import THRESHOLDS
 from .renders import RenderOptions, render
 from .reports import cell_text, columns_of, describe, new_report, text_table
 from .scoring import detect_in, images_to_score, score, truth_for
-from ..geometry.shapes import geometry_named
-from ..runtime.detector import Detector
+from ..geometry.shapes import LINES, geometry_named
+from ..runtime.detector import Detector, Selection, detect_any_shape, refined
+from ..runtime.interface import Detections
 from ..viz import plot_precision_recall, save_figure
 
 # %% ../../nbs/evaluation/04_evaluate.ipynb #0af16a9c
+def _html_table(rows: list[Row]) -> str:
+    columns = columns_of(rows)
+    head = "".join(f"<th>{name}</th>" for name in columns)
+    body = ("".join(f"<td>{escape(cell_text(row.get(name)))}</td>" for name in columns) for row in rows)
+    return f"<table>{''.join(f'<tr>{cells}</tr>' for cells in (head, *body))}</table>"
+
+
+def _exactly(name: str, value: float | None) -> object:
+    return f"{value:.3f}" if value is not None and name.endswith(("_px", "_degrees")) else value
+
+
 class Evaluation(dict[str, Any]):
     """The report of `evaluate`: a dictionary that prints as a table."""
 
@@ -35,21 +52,44 @@ class Evaluation(dict[str, Any]):
                 rows.append({"data": f"  {kind}"} | {f"sap{t}": entry[f"sap{t}/{kind}"] for t in THRESHOLDS})
         return rows
 
+    def precision_rows(self) -> list[Row]:
+        """A row of placement and repeatability for each data set that has them."""
+        names = "refined_sap10", "coverage_f", "placement_px", "repeatability", "repeat_px", "direction_degrees"
+        entries = ((name, entry) for name, entry in self.get("datasets", {}).items() if "coverage_f" in entry)
+        return [
+            {"data": name} | {key: _exactly(key, entry[key]) for key in names if key in entry}
+            for name, entry in entries
+        ]
+
     def remarks(self) -> list[str]:
         """What was left out of each data set when it was read."""
         return [f"{name}: {remark}" for name, entry in self.get("datasets", {}).items() for remark in entry["remarks"]]
 
+    def _tables(self) -> list[list[Row]]:
+        return [rows for rows in (self.rows(), self.precision_rows()) if rows]
+
     def __repr__(self) -> str:
-        return "\n".join([text_table(rows), *self.remarks()]) if (rows := self.rows()) else super().__repr__()
+        return "\n".join([*map(text_table, self._tables()), *self.remarks()]) or super().__repr__()
 
     def _repr_html_(self) -> str:
-        columns = columns_of(rows := self.rows())
-        head = "".join(f"<th>{name}</th>" for name in columns)
-        body = ("".join(f"<td>{escape(cell_text(row.get(name)))}</td>" for name in columns) for row in rows)
-        remarks = "".join(f"<p>{escape(remark)}</p>" for remark in self.remarks())
-        return f"<table>{''.join(f'<tr>{cells}</tr>' for cells in (head, *body))}</table>{remarks}"
+        return "".join([*map(_html_table, self._tables()), *(f"<p>{escape(remark)}</p>" for remark in self.remarks())])
 
 # %% ../../nbs/evaluation/04_evaluate.ipynb #e5d6a065
+def _detect_and_measure(detector: Detector, truth: Split) -> tuple[list[Detections], Row]:
+    """The network's detections, and the figures of the lines that `predict` makes of them by default."""
+    if truth.geometry is not LINES:
+        return list(detect_in(detector.detect, truth)), {}
+    measures, every, fitted = Measures(truth, lambda rgb: detector.predict(rgb).xyxy), [], []
+    for index, (rgb, found) in enumerate(detect_in(partial(detect_any_shape, detector), truth)):
+        every.append(found)
+        lines, size = Selection().in_pixels(found, *rgb.shape[1::-1]).lines, np.array(rgb.shape[1::-1] * 2)
+        if detector.config.inference.refine:
+            lines = refined(detector, rgb, lines)
+            fitted.append(found._replace(lines=np.vstack([lines / size, found.lines[len(lines) :]])))
+        measures.add(index, rgb, lines)
+    return every, ({"refined_sap10": score(fitted, truth).figures["sap10"]} if fitted else {}) | measures.figures()
+
+
 def evaluate(
     detector: Detector,
     data: Datasets,
@@ -104,10 +144,17 @@ def evaluate(
         report["datasets"][name] = entry
         if render_dir:
             entry["renders"] = str(as_path(render_dir).absolute() / name)
-            render(truth, entry["renders"], render_options, detector.detect)
+            render(
+                truth,
+                entry["renders"],
+                render_options,
+                lambda images: (one for _, one in detect_any_shape(detector, images)),
+            )
         if render_only:
             continue
-        scores, by_class = score(detect_in(detector.detect, truth), truth, keep)
+        found, precision = _detect_and_measure(detector, truth)
+        scores, by_class = score(found, truth, keep)
+        scores = scores | precision
         entry |= scores
         report = scores | report | {f"{name}_{metric}": value for metric, value in scores.items()}
         for kind, curve in by_class.items():

@@ -61,6 +61,7 @@ class Frame:
     source: Path | int | None = None  # a file, a camera's index, or None for an image in memory
     index: int | None = None  # its place in a video
     fps: float | None = None  # a video file's rate
+    time: float | None = None  # in seconds from the start of a video
 
 
 def is_video(item: Item) -> bool:
@@ -73,7 +74,7 @@ def read_frames(items: Iterable[Item], on_error: Callable[[LineaeError], None]) 
     for item in items:
         try:
             if isinstance(item, int) or (isinstance(item, Path) and is_video(item)):
-                yield from (Frame(rgb, item, index, fps) for index, (rgb, fps) in enumerate(read_video(item)))
+                yield from (Frame(rgb, item, index, *timing) for index, (rgb, *timing) in enumerate(read_video(item)))
             else:
                 yield Frame(read_image(item), item if isinstance(item, Path) else None)
         except LineaeError as error:

@@ -28,14 +28,19 @@ def video_length(path: Path) -> int:
     return max(0, int(_open(path).get(cv2.CAP_PROP_FRAME_COUNT)))
 
 
-def read_video(source: Path | int) -> Iterator[tuple[Array, float | None]]:
-    """The RGB frames of a file or of the camera with this index, each with the frame rate if a file states one."""
-    capture, count = _open(source), 0
+def read_video(source: Path | int) -> Iterator[tuple[Array, float | None, float]]:
+    """The RGB frames of a file or of the camera with this index, each with any stated frame rate, and its time in
+    seconds.
+    """
+    capture, count, began = _open(source), 0, time.monotonic()
     try:
         fps = capture.get(cv2.CAP_PROP_FPS) if isinstance(source, Path) else 0
         stated = capture.get(cv2.CAP_PROP_FRAME_COUNT)
         while (grabbed := capture.read())[0]:
-            yield cv2.cvtColor(grabbed[1], cv2.COLOR_BGR2RGB), fps if fps > 0 else None
+            seconds = (
+                capture.get(cv2.CAP_PROP_POS_MSEC) / 1000 if isinstance(source, Path) else time.monotonic() - began
+            )
+            yield cv2.cvtColor(grabbed[1], cv2.COLOR_BGR2RGB), fps if fps > 0 else None, round(seconds, 6)
             count += 1
     finally:
         capture.release()

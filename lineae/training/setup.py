@@ -9,6 +9,7 @@ __all__ = ['Setup', 'objective_class', 'new_setup', 'resumed_setup']
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 import lineae
@@ -92,6 +93,19 @@ def _generated(config: TrainConfig) -> list[Synthetic]:
     return [source for source in map(parse_synthetic, config.data.data) if source]
 
 
+def _for_data(model: ModelConfig, data: TrainingData, config: TrainConfig) -> ModelConfig:
+    """A detector records the shapes that it learns on. It does not inherit refinement, which suits only edges and
+    strokes.
+    """
+    if config.start.stage != "detector":
+        return model
+    sizes = np.vstack([source.sizes if isinstance(source, Split) else [(1, 1)] for source in data.training])
+    aspects = sizes[:, 0] / sizes[:, 1]
+    return model.updated(
+        refine=False, aspect_range=(min(3 / 4, aspects.min().item()), max(4 / 3, aspects.max().item()))
+    )
+
+
 def new_setup(options: Row, changes: Row, ranks: Ranks) -> Setup:
     """For a new run with these checked `options`, and these `changes` to the network's config."""
     given = TrainConfig().updated(**options)
@@ -99,7 +113,7 @@ def new_setup(options: Row, changes: Row, ranks: Ranks) -> Setup:
     config = resolve(options | {"amp": _uses_amp(given.run.amp, ranks.device)}, start.model(changes), start.pretrained)
     refuse_ineffective(options | changes, config, start.model(changes))
     data = gather(_read(config, start.model(changes), ranks), _generated(config), validate=not config.run.skip_eval)
-    network, origin = start.network(start.model(changes, data.class_names))
+    network, origin = start.network(_for_data(start.model(changes, data.class_names), data, config).updated(**changes))
     libraries = {"lineae": lineae.__version__} | versions("torch", "numpy", "opencv-python", "opencv-python-headless")
     machine = {"ranks": ranks.count, "hardware": hardware_name(str(ranks.device)), "versions": libraries}
     return _assembled(

@@ -8,47 +8,28 @@ __all__ = ['PREDICTIONS', 'PACKED', 'read_predictions', 'read_packed']
 # %% ../../../nbs/data/formats/16_predictions.ipynb #4e8a928f
 import os
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
 import numpy as np
 
 from ...core import require
 from .collector import Candidate, Collector, Format
 from .shapes import points_of
-from .source import read_rows, settled
+from .source import settled
 from ..split import Labels, Record
+from ...line_files import LinesRecord, read_records
 
 # %% ../../../nbs/data/formats/16_predictions.ipynb #bc00ebd4
-class _Prediction(msgspec.Struct):
-    source: str | None
-    width: int
-    height: int
-    lines: list[tuple[float, float, float, float]]
-    scores: list[Annotated[float, msgspec.Meta(ge=0, le=1)]]
-    classes: list[Annotated[int, msgspec.Meta(ge=0)]]
-    class_names: list[str] = []
-    frame: int | None = None
-    geometry: str = "line"
-
-
-def _labels(one: _Prediction, found: Collector) -> Labels:
+def _labels(one: LinesRecord, found: Collector) -> Labels:
     require(one.geometry == "line", "holds boxes, which are not lines")
-    require(
-        len(one.lines) == len(one.scores) == len(one.classes), f"{one.source} needs a score and a class for each line"
-    )
     found.classes.declare(one.class_names)
-    names = [one.class_names[kind] if one.class_names else str(kind or "line") for kind in one.classes]
-    return Labels.of(points_of(one.lines), list(map(found.classes.number, names)), one.scores)
+    return Labels.of(points_of(one.lines), [found.classes.number(name) for _, _, name in one.rows()], one.scores)
 
 
 def read_predictions(files: list[Path], found: Collector) -> None:
     source, found.model_labelled = found.source, True
     for file in files:
         with found.reading(file):
-            rows = read_rows(file)
-            for row in ["".join(rows)] if rows[0] == "{" else rows:  # one indented record, or one in each row
-                one = msgspec.json.decode(row, type=_Prediction)
+            for one in read_records(file):
                 if one.source is None or one.frame is not None:
                     found.leave_out("image", "a video frame or an array, which has no image file")
                     found.leave_out("shape", "on a video frame or an array", count=len(one.lines))
