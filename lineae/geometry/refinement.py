@@ -55,10 +55,9 @@ def _gradients(rgb: Array, lines: Array, spacing: float, search: Search) -> Arra
     """[N, PROFILES, positions]: the gradient across each line."""
     span = (lines[:, 2:] - lines[:, :2]) * np.maximum(0.6, 1 - 2 * spacing / lengths(lines).clip(1e-9))[:, None]
     frames = np.stack([(lines[:, :2] + lines[:, 2:]) / 2 - 0.5, span, spacing * normals(lines)], 2).astype(np.float32)
-    x, y = (frames[:, axis] @ _strip(search, spacing > 1) for axis in (0, 1))
+    x, y = ((frames[:, axis, None] @ _strip(search, spacing > 1))[:, 0] for axis in (0, 1))
     grey = cv2.cvtColor(cv2.remap(rgb, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE), cv2.COLOR_RGB2GRAY)
-    profiles = grey.reshape(len(lines) * PROFILES, -1).astype(np.float32)
-    return (profiles @ _gradient_filters(search)).reshape(len(lines), PROFILES, -1)
+    return grey.reshape(len(lines), PROFILES, -1).astype(np.float32) @ _gradient_filters(search)
 
 # %% ../../nbs/geometry/02_refinement.ipynb #a3b54302
 @cache
@@ -77,7 +76,7 @@ def _strongest(gradients: Array, reach: int) -> tuple[Array, Array]:
     middle, stride = gradients.shape[2] // 2, round(1 / STEP)
     near = gradients[..., middle - reach * stride : middle + reach * stride + 1 : stride].reshape(len(gradients), -1)
     roots = np.sqrt(np.abs(near))
-    signed, unsigned = np.copysign(roots, near) @ shares, roots @ shares
+    signed, unsigned = (np.stack([np.copysign(roots, near), roots], 1) @ shares).transpose(1, 0, 2)
     best = ((np.abs(signed) + unsigned) * preference).argmax(1)
     total, alternates = signed[rows := np.arange(len(best)), best], unsigned[rows, best] / 2
     local = _around(gradients, positions[best], 0)[0][0]
@@ -139,7 +138,7 @@ def _stroke_middles(gradients: Array, edges: Array, signs: Array) -> tuple[Array
     return edges, share > 0.5
 
 # %% ../../nbs/geometry/02_refinement.ipynb #2dea6555
-FIRST, SECOND = Search(reach=4, blur=1, samples=4, half_width=9), Search(reach=2, blur=2, samples=12, half_width=9)
+FIRST, SECOND = Search(reach=3, blur=1, samples=4, half_width=8), Search(reach=2, blur=2, samples=8, half_width=8)
 PLAIN_SIDE = 640  # the longer side of an image in which the network errs by at most `FARTHEST` pixels
 FARTHEST = 3.5
 MOST_PIXELS = 2**15 - 2  # on a side, for OpenCV's remap
