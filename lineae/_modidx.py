@@ -348,6 +348,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                          'lineae/data/formats/coco_file.py'),
                                                'lineae.data.formats.coco_file.category_names': ( 'data/formats/coco_file.html#category_names',
                                                                                                  'lineae/data/formats/coco_file.py'),
+                                               'lineae.data.formats.coco_file.id_text': ( 'data/formats/coco_file.html#id_text',
+                                                                                          'lineae/data/formats/coco_file.py'),
                                                'lineae.data.formats.coco_file.parse_coco': ( 'data/formats/coco_file.html#parse_coco',
                                                                                              'lineae/data/formats/coco_file.py')},
             'lineae.data.formats.collector': { 'lineae.data.formats.collector.Candidate': ( 'data/formats/collector.html#candidate',

@@ -114,12 +114,12 @@ class Lines:
         """The lines as a wireframe, with [J, 2] `junctions`, [E, 2] `edges`, and each edge's `scores` and `classes`.
 
         Args:
-            distance: How far an end may move to reach an intersection, in pixels. The default is 6, or in proportion
+            distance: How far an end may move to reach an intersection, in pixels. The default is 4, or in proportion
                 for an image whose shorter side is above 480.
             split: Whether lines are also cut where they cross. They always are where another line ends on them.
         """
         best_first = self[np.argsort(-self.scores, kind="stable")]
-        return graph_of(best_first.xyxy, best_first.scores, best_first.classes, self._pixels(distance, 1 / 80), split)
+        return graph_of(best_first.xyxy, best_first.scores, best_first.classes, self._pixels(distance, 1 / 120), split)
 
     def vanishing_points(
         self, focal: float | None = None, centre: Sequence[float] | None = None, seed: int = 0

@@ -17,6 +17,7 @@ from PIL import Image
 from ..core import Array, LineaeError, PathLike, as_path, require, unknown
 from .dataset import read_dataset
 from .formats.collector import LABEL_SUFFIXES, Unlabelled
+from .formats.predictions import PREDICTIONS
 from .formats.source import Source, images_among, settled
 from .report import PARTS, DataSet, Part
 from .split import Split
@@ -28,13 +29,15 @@ from ..io.sources import expand, is_video
 Images = ImageLike | Sequence[ImageLike]
 
 
-def labelled_source(source: Images | None, parts: Sequence[Part] = PARTS) -> DataSet | None:
+def labelled_source(source: Images | None) -> DataSet | None:
     """The data set that a source is, if it has labels."""
     if isinstance(source, str | os.PathLike) and (
         as_path(source).is_dir() or Path(source).suffix.lower() in LABEL_SUFFIXES
     ):
         with suppress(Unlabelled):
-            return read_dataset(source, parts)
+            data = read_dataset(source)
+            # Predictions that merely lie among the images are not the user's labels.
+            return None if data.tool == PREDICTIONS.name and as_path(source).is_dir() else data
     return None
 
 

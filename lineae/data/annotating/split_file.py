@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...core import Row, atomic, read_json
-from ..formats.coco_file import DELTAS, ENDPOINTS, category_names
+from ..formats.coco_file import DELTAS, ENDPOINTS, category_names, id_text
 from ..formats.collector import tidy_name
 from ..formats.layout import annotation_file
 from ..report import Part
@@ -55,7 +55,7 @@ class Entry:
 
 # %% ../../../nbs/data/annotating/00_split_file.ipynb #6383083b
 def _next_id(rows: Iterable[Row]) -> int:
-    return 1 + max((int(row["id"]) for row in rows if str(row.get("id")).isdecimal()), default=-1)
+    return 1 + max((int(row["id"]) for row in rows if id_text(row.get("id")).isdecimal()), default=-1)
 
 
 def stamp(path: Path) -> tuple[int, int, int] | None:
@@ -74,10 +74,10 @@ class SplitFile:
         self.images = {image["file_name"].replace("\\", "/"): image for image in self.document["images"]}
         self.annotations: dict[str, list[Row]] = defaultdict(list)
         for row in (rows := self.document.pop("annotations")):
-            self.annotations[str(row["image_id"])].append(row)
+            self.annotations[id_text(row["image_id"])].append(row)
         self.next_image, self.next_annotation = _next_id(self.document["images"]), _next_id(rows)
-        used = list({str(kind): 0 for row in rows if (kind := row.get("category_id", 0)) is not None})
-        listed = {str(row["id"]): row for row in self.document.pop("categories", None) or []}
+        used = list({id_text(kind): 0 for row in rows if (kind := row.get("category_id", 0)) is not None})
+        listed = {id_text(row["id"]): row for row in self.document.pop("categories", None) or []}
         self.categories = {
             key: listed.get(key, {"id": int(key) if key.isdecimal() else key}) | {"name": tidy_name(name)}
             for key, name in category_names([*listed.values()], used).items()
@@ -98,7 +98,7 @@ class SplitFile:
     def _line(self, row: Row) -> Line:
         x, y, third, fourth = row["line"] if "line" in row else row["bbox"]
         has_ends = "line" in row and self.document["line_format"] == ENDPOINTS
-        name = self.categories.get(str(row.get("category_id", 0)), {}).get("name")
+        name = self.categories.get(id_text(row.get("category_id", 0)), {}).get("name")
         return Line.of((x, y, third, fourth) if has_ends else (x, y, x + third, y + fourth), name, row.get("score", 1))
 
     def _row(self, line: Line, image_id: object, is_region: bool) -> Row:
@@ -116,7 +116,7 @@ class SplitFile:
 
     def get(self, picture: str) -> Entry:
         image = self.images[picture]
-        rows = self.annotations[str(image["id"])]
+        rows = self.annotations[id_text(image["id"])]
         lines = tuple(self._line(row) for row in rows if "line" in row)
         regions = tuple(self._line(row) for row in rows if "line" not in row and row.get("bbox"))
         return Entry(self.part, picture, (int(image["width"]), int(image["height"])), lines, regions, done=True)
@@ -127,8 +127,8 @@ class SplitFile:
             image = {"id": self.next_image, "file_name": entry.picture, "width": entry.size[0], "height": entry.size[1]}
             self.images[entry.picture], self.next_image = image, self.next_image + 1
             self.document["images"].append(image)
-            self.annotations[str(image["id"])] = [self._row(one, image["id"], True) for one in entry.regions]
-        rows = self.annotations[str(image["id"])]
+            self.annotations[id_text(image["id"])] = [self._row(one, image["id"], True) for one in entry.regions]
+        rows = self.annotations[id_text(image["id"])]
         before = {self._line(row): row for row in rows if "line" in row}
         lines = [before.get(line) or self._row(line, image["id"], False) for line in entry.lines]
         rows[:], self.changed = lines + [row for row in rows if "line" not in row], True
@@ -136,7 +136,7 @@ class SplitFile:
     def remove(self, picture: str) -> None:
         if image := self.images.pop(picture, None):
             self.document["images"].remove(image)
-            self.annotations.pop(str(image["id"]), None)
+            self.annotations.pop(id_text(image["id"]), None)
             self.changed = True
 
     def save(self) -> None:

@@ -18,6 +18,7 @@ from filelock import FileLock
 from ...core import PathLike, Row, fingerprint, read_json, require, wrap_errors, write_json
 from ...core.errors import NEWER_RELEASE
 from .split_file import Entry, Line, SplitFile, stamp
+from ..formats.coco_file import id_text
 from ..formats.layout import image_folder
 from ..formats.source import settled
 from ..report import PARTS, Part
@@ -105,7 +106,7 @@ class Store:
         states = {}
         for part, file in self.files.items():
             for picture, image in file.images.items():
-                rows = file.annotations[str(image["id"])] if file.document.get("model_labelled") else []
+                rows = file.annotations[id_text(image["id"])] if file.document.get("model_labelled") else []
                 states[f"{part}/{picture}"] = (
                     "model-labelled" if any(row.get("score", 1) < 1 for row in rows) else "done"
                 )

@@ -47,6 +47,12 @@ def read_layout(source: Source, request: Request) -> DataSet:
     if not parsed or any(map(is_undecided, parsed.values())):
         parsed = {part: parsed.get(part) or parse_coco(file, found) for part, file in files.items()}
     settle(list(parsed.values()), found)
+    if all(len(one.names) <= 1 for one in parsed.values()):  # one class is one class, whatever each file calls it
+        names = [name for one in parsed.values() if len(one.rows) for name in one.names.values()]
+        for one in parsed.values() if names else ():
+            one.names = dict.fromkeys(one.names, names[0])
+        if len(set(names)) > 1:
+            found.report.remarks[f"its one class has several names, and is called {names[0]}"] = 1
     source.files = [file for file in walk(source.path / "annotations") if file not in files.values()]
     for part, one in parsed.items():
         folder = image_folder(source.image_dir or source.path, part)

@@ -89,7 +89,7 @@ def _pair(images: list[Path], recognised: list[Path], found: Collector) -> tuple
             pairs[image] = file
         else:
             orphans.append(file)
-    if not pairs:
+    if not any(YOLO.owns(Candidate(file)) for file in pairs.values()):  # text beside an image may be a caption
         raise LineaeError(f"{orphans[0]}: {found.source.missing(orphans[0].stem)}") if orphans else Unlabelled
     return pairs, orphans
 

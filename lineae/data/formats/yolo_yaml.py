@@ -31,9 +31,9 @@ class Description(msgspec.Struct):
 
 
 def _describes_data(file: Path) -> bool:
-    return file.suffix.lower() in (".yaml", ".yml") and Candidate(file).mentions(
-        r"""(?m)^[\s{"']*(names|train)["']?\s*:"""
-    )
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        return False
+    return file.stem.lower() == "data" or Candidate(file).mentions(r"""(?m)^[\s{"']*(names|train)["']?\s*:""")
 
 
 def description_file(source: Source) -> Path | None:
@@ -51,6 +51,7 @@ def description_file(source: Source) -> Path | None:
 
 def _parse(file: Path) -> Description:
     content = yaml.load(file.read_bytes(), yaml.BaseLoader)
+    require(isinstance(content, dict), "should name the classes and the splits, and does not")
     content = {key: value for key, value in content.items() if value not in ("", "null", "~", "None")}
     is_reversed = isinstance(content.get("names"), dict) and not all(map(str.isdigit, content["names"]))
     require(not is_reversed, "its names must be a list, or lead from numbers to names, as in `0: screw`")
