@@ -1609,6 +1609,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                         'lineae.runtime.outputs.Summary': ('runtime/outputs.html#summary', 'lineae/runtime/outputs.py'),
                                         'lineae.runtime.outputs._check_screen': ( 'runtime/outputs.html#_check_screen',
                                                                                   'lineae/runtime/outputs.py'),
+                                        'lineae.runtime.outputs._holds_predictions': ( 'runtime/outputs.html#_holds_predictions',
+                                                                                       'lineae/runtime/outputs.py'),
                                         'lineae.runtime.outputs._open_records': ( 'runtime/outputs.html#_open_records',
                                                                                   'lineae/runtime/outputs.py'),
                                         'lineae.runtime.outputs._show': ('runtime/outputs.html#_show', 'lineae/runtime/outputs.py'),

@@ -203,10 +203,10 @@ def test_widgets(home):
         lineae.widgets.inside("~/photos/a.png", "~/m.safetensors"),
         annotator := lineae.widgets.annotate("~/photos", "~/mine", model=model),
     ]
-    annotator.confirm_all()
-    annotator.save()
+    annotator.act(lambda: annotator.editor.draw([1, 1, 20, 20]))
+    annotator.act(annotator.finish)
     assert [view.error.value for view in views] == [""] * 4 and not missing("mine/annotations/lines_train2017.json")
 
-    write_json("~/mine/edits/later.json", {"format": 2})
+    write_json("~/mine/edits/session.json", {"format": 3})
     with pytest.raises(lineae.LineaeError, match="upgrade lineae"):
         lineae.widgets.annotate("~/photos", "~/mine", model=model)

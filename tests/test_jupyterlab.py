@@ -172,10 +172,10 @@ def test_what_is_drawn_is_what_is_saved(lab):
 def test_proposals_are_labels_only_once_confirmed(lab):
     page, output, canvas, folder = annotator(lab, "proposed", "threshold=0.4")
     proposals = lineae.load(backend="torch").predict(lineae.SAMPLE, 0.4)
-    expect_rows(canvas, len(proposals))
-    start = proposals[proposals.lengths > 60].xyxy[0, :2]
+    shown, start = int(canvas.get_attribute("data-rows")), proposals[proposals.lengths > 60].xyxy[0, :2]
+    assert 0.9 * len(proposals) < shown <= len(proposals)  # near copies are offered once
     drag(page, canvas, start, (600, 30))  # from a proposal's end
-    expect_rows(canvas, len(proposals) + 1)
+    expect_rows(canvas, shown + 1)
     still(output, "annotator")
     for key in ("Shift+Enter", "Control+a"):
         page.keyboard.press(key)
@@ -184,7 +184,7 @@ def test_proposals_are_labels_only_once_confirmed(lab):
     expect_rows(canvas, 1)
     assert page.locator(".jp-Cell").count() == 1
     page.keyboard.press("z")
-    expect_rows(canvas, len(proposals) + 1)
+    expect_rows(canvas, shown + 1)
     turn_by(canvas, lambda: page.keyboard.press("Enter"))
     assert np.allclose(read_split(folder, "train").labels.lines, [[*start, 600, 30]], atol=1.5)
 

@@ -110,7 +110,7 @@ def test_sigterm_saves_and_the_run_resumes_exactly(screws, tmp_path):
     data = shutil.copytree(screws, tmp_path / "screws")
     words = [sys.executable, "-m", "lineae.cli", *WORDS, "--data", data, "--output", "stopped", "--epochs", "5"]
     with subprocess.Popen([*words, "--num-workers", "1"], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("epoch 0"))
+        next(line for line in process.stderr if line.startswith("epoch 1 of"))
         process.send_signal(signal.SIGTERM)
         assert "continue with --resume" in process.stderr.read() and process.wait() == 130
     moved = data.rename(tmp_path / "moved")

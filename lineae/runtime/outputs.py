@@ -114,6 +114,13 @@ class Summary:
     interrupted: bool = False
 
 
+def _holds_predictions(file: Path) -> bool:
+    """Whether a file is empty or begins as our own output does, so that it may be replaced."""
+    with wrap_errors(file, "cannot be read", OSError), file.open("rb") as content:
+        start = content.read(10_000)
+    return not start or (start.startswith(b'{"source": ') and b', "lines": [' in start)
+
+
 def _open_records(path: PathLike, inputs: list[Item], stack: ExitStack) -> TextIO:
     if path == "-":
         return sys.stdout
@@ -121,7 +128,14 @@ def _open_records(path: PathLike, inputs: list[Item], stack: ExitStack) -> TextI
     existing = (item for item in inputs if isinstance(item, Path) and item.exists())
     is_input = file.exists() and any(map(file.samefile, existing))
     require(not is_input and file.suffix.lower() not in MEDIA_SUFFIXES, f"{path}: is no place for JSON; name a .jsonl")
-    return stack.enter_context(stack.enter_context(atomic(file)).open("w", encoding="utf-8"))
+    if file.exists() and not file.is_file():  # a pipe or a device is written through, and not replaced
+        with wrap_errors(path, "cannot be written", OSError):
+            return stack.enter_context(file.open("w", encoding="utf-8"))
+    require(
+        not file.exists() or _holds_predictions(file),
+        f"{path}: holds something other than predictions; choose a new name",
+    )
+    return stack.enter_context(stack.enter_context(atomic(file.resolve())).open("w", encoding="utf-8"))
 
 # %% ../../nbs/runtime/12_outputs.ipynb #9a7948af
 def write_predictions(
