@@ -90,23 +90,23 @@ class Lines:
         """The coordinates as an [N, 2, 2] view: for each line two ends, and for each end x and y."""
         return self.xyxy.reshape(-1, 2, 2)
 
-    def _pixels(self, given: float | None, share: float) -> float:
-        """A distance that the user may have `given`, or else this `share` of the image's shorter side."""
+    def _pixels(self, given: float | None, default: float, power: float = 1) -> float:
+        """A distance that the user may have `given`, or else a `default` that grows with the image's size."""
         self.geometry.require_lines("this method")
         require(given is None or 0 < given < np.inf, f"a distance in pixels is above 0, not {given}")
-        return given or share * max(480, min(self.width, self.height))
+        return given or default * max(1, min(self.width, self.height) / 480) ** power
 
     def merged(self, distance: float | None = None, gap: float | None = None) -> "Lines":
         """The lines with collinear pieces and near copies of one class joined. Each has the best score of its pieces.
 
         Args:
-            distance: How far the end of a piece may lie beside the joined line, in pixels. The default is 1.5, or in
-                proportion for an image whose shorter side is above 480.
-            gap: The longest gap that is bridged. The default is 6, or in the same proportion.
+            distance: How far the end of a piece may lie beside the joined line, in pixels. The default is 1.5, and
+                grows with the square root of the image's shorter side above 480.
+            gap: The longest gap that is bridged. The default is 6, and grows in proportion to that side.
         """
         order = np.argsort(-self.scores, kind="stable")
         xyxy, leaders = merge(
-            self.xyxy[order], self.classes[order], self._pixels(distance, 1 / 320), self._pixels(gap, 1 / 80)
+            self.xyxy[order], self.classes[order], self._pixels(distance, 1.5, power=0.5), self._pixels(gap, 6)
         )
         return replace(self[order], xyxy=self.geometry.clamp(xyxy, self.width, self.height))[np.unique(leaders)]
 
@@ -119,7 +119,7 @@ class Lines:
             split: Whether lines are also cut where they cross. They always are where another line ends on them.
         """
         best_first = self[np.argsort(-self.scores, kind="stable")]
-        return graph_of(best_first.xyxy, best_first.scores, best_first.classes, self._pixels(distance, 1 / 120), split)
+        return graph_of(best_first.xyxy, best_first.scores, best_first.classes, self._pixels(distance, 4), split)
 
     def vanishing_points(
         self, focal: float | None = None, centre: Sequence[float] | None = None, seed: int = 0

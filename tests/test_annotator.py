@@ -205,7 +205,7 @@ def test_edits_of_format_one_rejoin_their_set(tmp_path):
     source, output = synthesise("objects", tmp_path / "source", count=2, val_count=2, size=96), tmp_path / "mine"
     (output / "train2017").mkdir(parents=True), (output / "edits").mkdir()
     shutil.copy(source / "val2017/000001.jpg", output / "train2017/000001_0123abcd.jpg")
-    edit = {"format": 1, "picture": "000001_0123abcd.jpg", "size": [96, 96], "exif": False}
+    edit = {"picture": "000001_0123abcd.jpg", "size": [96, 96], "exif": False}
     edit |= {"lines": [[1, 2, 30, 40]], "scores": [1], "classes": ["screw"]}
     (output / "edits/0123abcd0123abcd.json").write_text(json.dumps(edit))
     assert len(annotate(source, output).editor.items) == 4

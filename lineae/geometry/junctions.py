@@ -77,7 +77,9 @@ def _stops(lines: Array, leaders: Array, merged: Array, distance: float, split: 
 
 def graph_of(lines: Array, scores: Array, classes: Array, distance: float, split: bool = False) -> Wireframe:
     """Of [N, 4] lines, best first. Ends move by at most `distance`, and `split` also cuts lines where they cross."""
-    merged, leaders = merge(lines := lines.astype(float), classes, distance / 3, distance)
+    merged, leaders = merge(
+        lines := lines.astype(float), classes, 0.75 * distance**0.5, distance
+    )  # sideways, lines err less
     points, owners, meetings = _stops(lines, leaders, merged, distance, split)
     firsts, cluster = np.unique(_clusters(points, distance / 2), return_inverse=True)
     weights = np.where(np.arange(len(points)) < meetings, 1, 1e-9)  # an intersection is more exact than a free end

@@ -38,7 +38,7 @@ class Session(msgspec.Struct):
 
 def read_edit(file: Path) -> Row:
     with wrap_errors(file, "is damaged", AttributeError, LookupError, TypeError):
-        require((content := read_json(file))["format"] <= EDITS_FORMAT, NEWER_RELEASE)
+        require((content := read_json(file)).get("format", 1) <= EDITS_FORMAT, NEWER_RELEASE)  # format 1 did not say
     return dict(content)
 
 # %% ../../../nbs/data/annotating/01_store.ipynb #9b1f83bb
