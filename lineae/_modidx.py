@@ -586,6 +586,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                             'lineae/data/formats/yolo_yaml.py'),
                                                'lineae.data.formats.yolo_yaml._listed_images': ( 'data/formats/yolo_yaml.html#_listed_images',
                                                                                                  'lineae/data/formats/yolo_yaml.py'),
+                                               'lineae.data.formats.yolo_yaml._lists_images': ( 'data/formats/yolo_yaml.html#_lists_images',
+                                                                                                'lineae/data/formats/yolo_yaml.py'),
                                                'lineae.data.formats.yolo_yaml._parse': ( 'data/formats/yolo_yaml.html#_parse',
                                                                                          'lineae/data/formats/yolo_yaml.py'),
                                                'lineae.data.formats.yolo_yaml.class_names': ( 'data/formats/yolo_yaml.html#class_names',

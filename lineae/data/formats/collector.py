@@ -145,12 +145,16 @@ class Collector:
         self.add(part, Record(image, size, labels, ignored), owners)
 
     def add(self, part: Part | None, record: Record, owners: Array | None = None) -> None:
-        """Add an image. If several lines came from one shape, `owners` has the shape's number for each line."""
-        earlier = self.labelled_in[part or "train"].setdefault(record.path, self.file)
+        """Add an image, by default to the split that its own folders name.
+
+        If several lines came from one shape, `owners` has the shape's number for each line.
+        """
+        part = part or self.source.part_of(record.path) or "train"
+        earlier = self.labelled_in[part].setdefault(record.path, self.file)
         require(earlier is self.file or earlier == self.file, f"labels {record.path}, and so does {earlier}; keep one")
         self.report.kept["image"] += record.path not in self.counted
         self.counted.add(record.path)
-        self.records[part or "train"].append(record._replace(labels=self._usable(record, owners)))
+        self.records[part].append(record._replace(labels=self._usable(record, owners)))
 
     def _usable(self, record: Record, owners: Array | None) -> Labels:
         def shapes(rows: Array) -> int:

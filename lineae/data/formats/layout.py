@@ -55,8 +55,9 @@ def read_layout(source: Source, request: Request) -> DataSet:
             found.report.remarks[f"its one class has several names, and is called {names[0]}"] = 1
     source.files = [file for file in walk(source.path / "annotations") if file not in files.values()]
     for part, one in parsed.items():
-        folder = image_folder(source.image_dir or source.path, part)
-        folder = source.image_dir if source.image_dir and not folder.is_dir() else folder
+        home = source.image_dir or source.path
+        usual = image_folder(home, part), image_folder(home / "images", part), source.image_dir
+        folder = next((folder for folder in usual if folder and folder.is_dir()), usual[0])
         source.files += walk(folder) if folder.is_dir() else []
         with found.reading(one.file):
             add_images(one, part, [folder / image.file_name.replace("\\", "/") for image in one.document.images], found)

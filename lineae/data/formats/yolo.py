@@ -58,7 +58,14 @@ def _split_images(file: Path | None, description: Description, found: Collector)
     if listed and file not in found.source.files:  # the source is one split's folder
         own = set(_images(found.source))
         listed = [(part, image) for part, image in listed if image in own]
-    return listed or [(None, image) for image in _images(found.source)]
+    if listed:
+        return listed
+    images, source = _images(found.source), found.source
+    is_lost = description.val not in ("", description.train) and file in source.files and not source.image_dir
+    require(
+        not is_lost or any(map(source.part_of, images)), f"{file}: the folders of its splits do not exist; correct them"
+    )
+    return [(None, image) for image in images]
 
 
 def _label_folders(images: list[Path]) -> dict[Path, list[Path]]:
@@ -160,8 +167,13 @@ def read_yolo(files: list[Path], found: Collector) -> None:
     source, (described_in, description) = found.source, read_description(found)
     images = _split_images(described_in, description, found)
     pairs, orphans = _pair([image for _, image in images], files, found)
+    unlisted = Index(set(images_among(source.files)) - {image for _, image in images}).files if orphans else {}
     for file in orphans:
-        found.leave_out("label file", "without an image of its name", file)
+        is_unlisted = (folded(file.stem),) in unlisted
+        found.leave_out(
+            "label file", "of an image in no split" if is_unlisted else "without an image of its name", file
+        )
+    orphans = [file for file in orphans if (folded(file.stem),) not in unlisted]
     for image in sorted(
         set(images_among(source.files)) - {*_outside_runs(source, source.files), *(image for _, image in images)}
     ):

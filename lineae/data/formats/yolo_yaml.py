@@ -17,6 +17,7 @@ from ...core import require
 from .collector import Candidate, Collector
 from .source import Source, images_among, part_named, read_rows, settled, walk
 from ..report import PARTS, Part
+from ...io.images import IMAGE_SUFFIXES
 
 # %% ../../../nbs/data/formats/07_yolo_yaml.ipynb #0caaf5ed
 class Description(msgspec.Struct):
@@ -55,18 +56,23 @@ def _parse(file: Path) -> Description:
     content = {key: value for key, value in content.items() if value not in ("", "null", "~", "None")}
     is_reversed = isinstance(content.get("names"), dict) and not all(map(str.isdigit, content["names"]))
     require(not is_reversed, "its names must be a list, or lead from numbers to names, as in `0: screw`")
-    return msgspec.convert(
-        {"val": content.get("valid", content.get("validation", ""))} | content, Description, strict=False
-    )
+    splits = {part: value for key, value in content.items() if (part := part_named(key, exactly=True))}
+    return msgspec.convert(splits | content, Description, strict=False)
 
 
 MOST_CLASSES = 10_000
 
 
+def _lists_images(file: Path) -> bool:
+    return Path(Candidate(file).start.strip().partition("\n")[0].strip()).suffix.lower() in IMAGE_SUFFIXES
+
+
 def read_description(found: Collector) -> tuple[Path | None, Description]:
-    """A source's YAML file and its content, which is empty if there is no such file."""
+    """A source's YAML file and its content. Without one, lists such as `train.txt` say what they can, as in Darknet."""
     if not (file := description_file(found.source)):
-        return None, Description()
+        texts = (one for one in found.source.files if one.parent == found.source.root and one.suffix.lower() == ".txt")
+        lists = {part: one for one in texts if (part := part_named(one.stem, exactly=True)) and _lists_images(one)}
+        return lists.get("train"), msgspec.convert({part: one.name for part, one in lists.items()}, Description)
     with found.reading(file):
         description = _parse(file)
         is_numbered = isinstance(description.names, dict)
