@@ -189,7 +189,7 @@ def _framed(matrix: Array, size: Array) -> tuple[Array, tuple[int, int]]:
     width, height = np.ceil(np.ptp(reach, axis=0) - 1e-6).astype(int).tolist()
     return camera_matrix(1, -reach.min(0)) @ matrix, (width, height)
 
-
+# %% ../../nbs/geometry/05_vanishing.ipynb #22e85395
 def find_vanishing_points(
     lines: Array,
     size: tuple[int, int],

@@ -74,12 +74,10 @@ def _tiled(detect: Detect, rgb: Array, boxes: list[Box], threshold: float, input
     found = without_overlaps(found, 1.5 * max(1, tile / input_side))
     if guided:
         whole = Selection(JOINED_SCORE).in_pixels(next(detect([rgb])), width, height)
-        found = bridge(
-            found, whole.select(lengths(whole.lines) > tile), 6 * max(width, height) / input_side, 3 * tile / input_side
-        )
-    found = Detections(
-        *map(np.concatenate, zip(found, *(piece.select(piece.scores < JOINED_SCORE) for piece in pieces)))
-    )
+        guides, pixel = whole.select(lengths(whole.lines) > tile), max(width, height) / input_side
+        found = bridge(found, guides, reach=6 * pixel, tolerance=3 * tile / input_side)
+    faint = (piece.select(piece.scores < JOINED_SCORE) for piece in pieces)
+    found = Detections(*map(np.concatenate, zip(found, *faint)))
     return found.select(np.argsort(-found.scores, kind="stable")[: np.count_nonzero(found.scores >= threshold)])
 
 # %% ../../nbs/runtime/10_detector.ipynb #b96ac651

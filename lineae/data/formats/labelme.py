@@ -73,15 +73,11 @@ def _image_of(file: Path, document: _Document, source: Source, neighbours: Index
     path = document.image_path.replace("\\", "/")
     name = path.rpartition("/")[2] or file.stem
     if source.image_dir:
-        stated, own = (
-            source.find(path or name, file),
-            source.find(file.stem, file) if Path(name).stem != file.stem else None,
-        )
+        stated = source.find(path or name, file)
+        own = source.find(file.stem, file) if Path(name).stem != file.stem else None
     else:
-        stated = next(
-            (Path(os.path.normpath(one)) for one in (file.parent / name, file.parent / path) if os.path.isfile(one)),
-            None,
-        )
+        places = (Path(os.path.normpath(file.parent / way)) for way in (name, path))
+        stated = next(filter(os.path.isfile, places), None)
         own = neighbours.find(file.stem) if not stated or stated.stem.lower() != file.stem.lower() else None
     if stated and own and not stated.samefile(own):
         raise LineaeError(f"has the name of {own}, but its imagePath claims {stated}; correct the one that is wrong")
