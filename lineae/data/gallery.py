@@ -54,8 +54,9 @@ def _images(source: Images | None) -> list[Path | Array | Image.Image]:
 
 def image_files(source: Images | None, without: Path) -> list[Path]:
     """The files of a source, other than those in one folder."""
-    files = [image for image in _images(source) if isinstance(image, Path)]
-    require(len(files) == len(_images(source)), "only image files can be labelled; save the arrays first")
+    images = _images(source)
+    files = [image for image in images if isinstance(image, Path)]
+    require(len(files) == len(images), "only image files can be labelled; save the arrays first")
     return [file for file in dict.fromkeys(files) if not file.is_relative_to(without)]
 
 

@@ -56,7 +56,8 @@ class Store:
         self.edits, self.new_classes = self.folder / "edits", list[str]()
         self.files: dict[Part, SplitFile] = {}
         self.drafts: dict[str, str] = {}  # the key of each draft's image, by the draft's name
-        self.session, self.session_stamp = Session(), stamp(self.edits / "none")
+        self.session = Session()
+        self.session_stamp: tuple[int, int, int] | None = None
         self.refresh()
 
     def refresh(self) -> None:

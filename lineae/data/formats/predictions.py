@@ -37,7 +37,7 @@ def read_predictions(files: list[Path], found: Collector) -> None:
                 as_given = not source.image_dir and os.path.isfile(one.source)
                 image = settled(one.source) if as_given else source.image(one.source, file)
                 record = Record(image, found.size_of(image, (one.width, one.height)), _labels(one, found))
-                found.add(source.part_of(image), record)
+                found.add(None, record)
 
 
 def _recognises(file: Candidate) -> bool:

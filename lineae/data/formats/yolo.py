@@ -188,7 +188,7 @@ def read_yolo(files: list[Path], found: Collector) -> None:
     for part, image in images:
         if image in pairs:
             with found.reading(file := pairs[image]):
-                size, split = found.size_of(image), part or source.part_of(file) or source.part_of(image)
+                size, split = found.size_of(image), part or source.part_of(file)
                 found.add_shapes(split, image, size, [rows.shape(row, size) for row in tables[image]])
             continue
         found.unlabelled[image] = part or source.part_of(image) or "train"
