@@ -26,7 +26,7 @@ from ..core import Array, PathLike, Row, as_path, cached, fingerprint, require
 from ..core.variants import VARIANTS
 from ..evaluation.reports import Report, describe, new_report
 from ..io.images import read_image, resize
-from ..runtime.detector import Detector, Selection
+from ..runtime.detector import Detector, Selection, selected
 from ..runtime.interface import InputSize, check_batch_size
 from ..runtime.loading import BACKENDS, load
 from ..weights.downloads import SAMPLE
@@ -94,7 +94,7 @@ def _stages(detector: Detector, frame: Array, count: int) -> dict[str, float]:
         prepared = time.perf_counter()
         outputs = runner.backend.run(feeds)
         ran = time.perf_counter()
-        Selection().in_pixels(runner.interface.read(outputs)[0], frame.shape[1], frame.shape[0])
+        selected(detector, frame, runner.interface.read(outputs)[0], Selection())
         stamps.append((began, prepared, ran, time.perf_counter()))
     return dict(zip(("prepare_ms", "model_ms", "select_ms"), (1000 * np.median(np.diff(stamps), 0)).tolist()))
 

@@ -16,14 +16,16 @@ import numpy as np
 from ..core import PathLike, Row, as_path, require
 from ..data.dataset import Datasets, named_sources
 from ..data.split import Split
+from .counting import count_figures, count_rows, worst_images
 from .measures import Measures
 from .metrics import THRESHOLDS
 from .renders import RenderOptions, render
 from .reports import cell_text, columns_of, describe, new_report, text_table
 from .scoring import detect_in, images_to_score, score, truth_for
 from ..geometry.shapes import LINES, geometry_named
-from ..runtime.detector import Detector, Selection, detect_any_shape, refined
+from ..runtime.detector import Detector, Selection, detect_any_shape, refined, selected
 from ..runtime.interface import Detections
+from ..runtime.selection import in_pixels
 from ..viz import plot_precision_recall, save_figure
 
 # %% ../../nbs/evaluation/04_evaluate.ipynb #0af16a9c
@@ -61,12 +63,18 @@ class Evaluation(dict[str, Any]):
             for name, entry in entries
         ]
 
+    def count_rows(self) -> list[Row]:
+        """The rows of precision, recall and errors at the model's thresholds."""
+        entries = ((name, entry) for name, entry in self.get("datasets", {}).items() if "f1" in entry)
+        return [row for name, entry in entries for row in count_rows(name, entry)]
+
     def remarks(self) -> list[str]:
-        """What was left out of each data set when it was read."""
-        return [f"{name}: {remark}" for name, entry in self.get("datasets", {}).items() for remark in entry["remarks"]]
+        """What was left out of each data set when it was read, and its worst images."""
+        entries = self.get("datasets", {}).items()
+        return [f"{name}: {remark}" for name, entry in entries for remark in entry["remarks"] + worst_images(entry)]
 
     def _tables(self) -> list[list[Row]]:
-        return [rows for rows in (self.rows(), self.precision_rows()) if rows]
+        return [rows for rows in (self.rows(), self.count_rows(), self.precision_rows()) if rows]
 
     def __repr__(self) -> str:
         return "\n".join([*map(text_table, self._tables()), *self.remarks()]) or super().__repr__()
@@ -79,15 +87,18 @@ def _detect_and_measure(detector: Detector, truth: Split) -> tuple[list[Detectio
     """The network's detections, and the figures of the lines that `predict` makes of them by default."""
     if truth.geometry is not LINES:
         return list(detect_in(detector.detect, truth)), {}
-    measures, every, fitted = Measures(truth, lambda rgb: detector.predict(rgb).xyxy), [], []
+    measures, every, kept, fitted = Measures(truth, lambda rgb: detector.predict(rgb).xyxy), [], [], []
     for index, (rgb, found) in enumerate(detect_in(partial(detect_any_shape, detector), truth)):
         every.append(found)
-        lines, size = Selection().in_pixels(found, *rgb.shape[1::-1]).lines, np.array(rgb.shape[1::-1] * 2)
+        shown, size = selected(detector, rgb, found, Selection()), np.array(rgb.shape[1::-1] * 2)
         if detector.config.inference.refine:
-            lines = refined(detector, rgb, lines)
-            fitted.append(found._replace(lines=np.vstack([lines / size, found.lines[len(lines) :]])))
-        measures.add(index, rgb, lines)
-    return every, ({"refined_sap10": score(fitted, truth).figures["sap10"]} if fitted else {}) | measures.figures()
+            shown = shown._replace(lines=refined(detector, rgb, shown.lines))
+            best = refined(detector, rgb, in_pixels(found, min(detector.config.thresholds), *size[:2]).lines)
+            fitted.append(found._replace(lines=np.vstack([best / size, found.lines[len(best) :]])))
+        kept.append(shown)
+        measures.add(index, rgb, shown.lines)
+    figures = {"refined_sap10": score(fitted, truth).figures["sap10"]} if fitted else {}
+    return every, figures | count_figures(kept, truth) | measures.figures()
 
 
 def evaluate(
@@ -144,12 +155,7 @@ def evaluate(
         report["datasets"][name] = entry
         if render_dir:
             entry["renders"] = str(as_path(render_dir).absolute() / name)
-            render(
-                truth,
-                entry["renders"],
-                render_options,
-                lambda images: (one for _, one in detect_any_shape(detector, images)),
-            )
+            render(truth, entry["renders"], render_options, detector)
         if render_only:
             continue
         found, precision = _detect_and_measure(detector, truth)

@@ -13,8 +13,7 @@ from ..core import PathLike, as_path, atomic_folder, require
 from ..data.split import Split, region_outlines
 from ..io.images import write_image
 from ..lines import Lines
-from ..runtime.detector import Selection
-from ..runtime.interface import Detect
+from ..runtime.detector import Detector
 from ..viz import draw, side_by_side
 
 # %% ../../nbs/evaluation/02_renders.ipynb #784cf15b
@@ -24,14 +23,14 @@ class RenderOptions:
 
     Args:
         count: How many images to draw, from the start of the split.
-        score_threshold: The lowest score of a prediction that is drawn.
+        score_threshold: The lowest score of a prediction that is drawn. The default is the model's own.
         max_predictions: The most predictions to draw on an image.
         line_width: The width of a line in pixels. The default follows the image's size.
         endpoints: Mark the ends of each line.
     """
 
     count: int = 10
-    score_threshold: float = 0.3
+    score_threshold: float | None = None
     max_predictions: int = 100
     line_width: int | None = None
     endpoints: bool = False
@@ -43,22 +42,20 @@ def _check_replaceable(folder: Path, listing: str) -> None:
     require(free and not folder.is_symlink(), f"{folder}: holds other files than renders; choose another folder")
 
 
-def render(split: Split, folder: PathLike, options: RenderOptions, detect: Detect | None = None) -> None:
-    """Draw the labels; or, given `detect`, the truth on the left and the predictions on the right."""
+def render(split: Split, folder: PathLike, options: RenderOptions, detector: Detector | None = None) -> None:
+    """Draw the labels; or, given a `detector`, the truth on the left and the predictions on the right."""
     _check_replaceable(folder := as_path(folder), listing := ".renders")
     require(options.line_width is None or 0 < options.line_width < 1000, "a line's width is from 1 to 999 pixels")
-    selection, names = Selection(options.score_threshold, options.max_predictions), []
+    names = []
     with atomic_folder(folder, replace=True) as draft:
         for index in range(min(options.count, len(split))):
             path, size, labels, ignored = split[index]
             rgb = draw(split.image(index), region_outlines(ignored.lines), colour=(128, 128, 128))
-            if detect is None:
+            if detector is None:
                 truth = Lines(labels.lines, labels.scores, labels.classes, *size, image=rgb, geometry=split.geometry)
                 drawn = truth.draw(options.line_width, options.endpoints)
             else:
-                found = selection.in_pixels(next(detect([split.image(index)])), *size, split.geometry).lines[
-                    : selection.max_lines
-                ]
+                found = detector.predict(split.image(index), options.score_threshold, options.max_predictions).xyxy
                 true, found = (split.geometry.strokes(lines, lines[:, 0])[0] for lines in (labels.lines, found))
                 drawn = side_by_side(rgb, true, found, options.line_width, options.endpoints)
             names.append(f"{index:02}_{path.stem[:200]}.png")

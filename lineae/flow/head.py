@@ -53,7 +53,7 @@ def _noise(count: int, seed: int, device: torch.device) -> Tensor:
 class FlowHead(Head):
     """Takes the decoder's place in a network whose config has `head="flow"`."""
 
-    fresh_options: ClassVar[Row] = {"dec_layers": 6, "num_queries": 500}
+    fresh_options: ClassVar[Row] = {"dec_layers": 6, "num_queries": 500, "attention_keys": 0, "proposal_nms": False}
     restarts = True
 
     def __init__(self, config: ModelConfig) -> None:

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from ..core import Row
 from ..core.config import ModelConfig
-from .constants import cell_points, constant, waves
+from .constants import cell_points, constant, pixel_scale, waves
 from .layers import MLP, ExactLinear, FeedForward, SelfAttention
 from .line_attention import LineAttention, PackedFeatures, Shapes
+from .proposal_nms import suppressed
 from .quality import QualityHead
 
 # %% ../../nbs/models/08_decoder.ipynb #f23b6479
@@ -97,7 +98,8 @@ class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.transformer.hidden_dim
-        self.self_attn = SelfAttention(width, config.transformer.nheads, config.transformer.dropout)
+        keys = config.decoder.attention_keys
+        self.self_attn = SelfAttention(width, config.transformer.nheads, config.transformer.dropout, keys)
         self.cross_attn = LineAttention(width, config.transformer.nheads, config.decoder.dec_n_points)
         self.mlp = FeedForward(width, config.transformer.dim_feedforward, nn.ReLU(), config.transformer.dropout)
         self.self_norm, self.cross_norm, self.mlp_norm = (nn.LayerNorm(width) for _ in range(3))
@@ -209,16 +211,26 @@ class Decoder(Head):
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder.dec_layers))
         self.quality = QualityHead(config) if config.decoder.quality_head else None
 
+    def choose(self, cells: Tensor, logits: Tensor, anchors: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+        """The cells [B, Q] that become queries, best first, and their lines."""
+        options, queries = self.config.decoder, self.config.inference.num_queries
+        ranking = logits if options.rank_by_spare_logit else logits[..., : len(self.config.class_names)]
+        candidates = min(queries * 3 // 2 if options.proposal_nms else queries, cells.shape[1])
+        best, chosen = ranking.detach().amax(-1).topk(candidates)
+        lines = self.proposer.lines(take(cells, chosen), anchors[chosen], shapes).detach()
+        if not options.proposal_nms:
+            return chosen, lines
+        in_pixels = lines * pixel_scale(8 * shapes[0][0], 8 * shapes[0][1], lines.device)
+        kept = suppressed(in_pixels, best).topk(min(queries, candidates)).indices
+        return chosen.gather(1, kept), take(lines, kept)
+
     def forward(
         self, maps: list[Tensor], denoising: DenoisingQueries | None = None, trace: bool = False
     ) -> tuple[Predictions, Trace | None]:
-        config, memory = self.config, PackedFeatures.of(maps, self.config.transformer.nheads)
+        memory = PackedFeatures.of(maps, self.config.transformer.nheads)
         cells, cell_logits, anchors = self.proposer(maps, memory.shapes)
-        ranking = cell_logits if config.decoder.rank_by_spare_logit else cell_logits[..., : len(config.class_names)]
-        count = min(config.inference.num_queries, cells.shape[1])
-        chosen = ranking.amax(-1).topk(count).indices
-        x, visible = take(cells, chosen), None
-        lines = self.proposer.lines(x, anchors[chosen], memory.shapes).detach()
+        chosen, lines = self.choose(cells, cell_logits, anchors, memory.shapes)
+        x, count, visible = take(cells, chosen), chosen.shape[1], None
         if self.rank_embed is not None:
             x = self.rank_embed.weight[:count].expand_as(x)
         if denoising is not None:

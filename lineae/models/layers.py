@@ -97,11 +97,12 @@ class SelfAttention(nn.Module):
     """Multi-head attention over [B, N, D] tokens.
 
     Given `visible` [B, 1, K, N], the last K tokens see what it allows, and the others do not see them.
+    With a number of `keys`, those others see only that many of the first tokens.
     """
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int, dropout: float, keys: int = 0) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads, self.dropout, self.keys = heads, dropout, keys
         self.query_key, self.value = nn.Linear(width, 2 * width), nn.Linear(width, width)
         self.out = nn.Linear(width, width)
         for layer in (self.query_key, self.value, self.out):
@@ -112,12 +113,11 @@ class SelfAttention(nn.Module):
         parts = *self.query_key(x + position).chunk(2, -1), self.value(x)
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         attend = partial(F.scaled_dot_product_attention, dropout_p=self.dropout if self.training else 0.0)
-        if visible is None:
-            mixed = attend(query, key, value)
-        else:  # two calls, because the fastest kernels take no mask
-            ordinary = x.shape[1] - visible.shape[2]
-            unmasked = attend(*(part[:, :, :ordinary] for part in (query, key, value)))
-            mixed = torch.cat([unmasked, attend(query[:, :, ordinary:], key, value, visible)], 2)
+        ordinary = x.shape[1] - (0 if visible is None else visible.shape[2])
+        keys = min(ordinary, self.keys or ordinary)
+        mixed = attend(query[:, :, :ordinary], key[:, :, :keys], value[:, :, :keys])
+        if visible is not None:  # a second call, because the fastest kernels take no mask
+            mixed = torch.cat([mixed, attend(query[:, :, ordinary:], key, value, visible)], 2)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

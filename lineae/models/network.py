@@ -23,6 +23,7 @@ from .dinov3 import VITS, ViTBackbone
 from .encoder import ELANBlock, Encoder
 from .hgnet import HGNETS, HGNetBackbone
 from .layers import ExactLinear
+from .lite import FeaturePyramid, LiteBackbone
 from .pooling import pool_duplicates
 
 # %% ../../nbs/models/10_network.ipynb #fcec9563
@@ -40,16 +41,19 @@ def head_class(config: ModelConfig) -> type[Head]:
     return lookup("head", config.decoder.head, query=Decoder)
 
 
+_BACKBONES = dict.fromkeys(HGNETS, HGNetBackbone) | dict.fromkeys(VITS, ViTBackbone) | {"lite": LiteBackbone}
+
+
 class Network(nn.Module):
     """Normalised [B, 3, H, W] images to lines. H and W may be any multiples of 32."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        if config.backbone.name not in HGNETS and config.backbone.name not in VITS:
-            raise unknown("backbone", config.backbone.name, [*HGNETS, *VITS])
+        if config.backbone.name not in _BACKBONES:
+            raise unknown("backbone", config.backbone.name, _BACKBONES)
         self.config, self.geometry = config, geometry_named(config.geometry)
-        self.backbone = HGNetBackbone(config) if config.backbone.name in HGNETS else ViTBackbone(config)
-        self.encoder = Encoder(config, self.backbone.channels)
+        self.backbone: HGNetBackbone | ViTBackbone | LiteBackbone = _BACKBONES[config.backbone.name](config)
+        self.encoder = (FeaturePyramid if config.encoder.neck == "fpn" else Encoder)(config, self.backbone.channels)
         self.decoder = head_class(config)(config)
 
     def forward(self, images: Tensor, queries: object = None, trace: bool = False) -> Output:

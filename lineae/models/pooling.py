@@ -10,19 +10,15 @@ import torch
 from torch import Tensor
 
 from .decoder import take
+from .distances import centred
 
 # %% ../../nbs/models/09_pooling.ipynb #18572e0c
 REACH = 64.0  # squared pixels, over both ends
 
 
-def _centred(lines: Tensor) -> tuple[Tensor, ...]:
-    x1, y1, x2, y2 = (lines / 2).split(1, 2)
-    return x1 + x2, y1 + y2, x1 - x2, y1 - y2
-
-
 def line_similarity(lines: Tensor, others: Tensor) -> Tensor:
     """[B, K, 4] and [B, Q, 4] lines in pixels to [B, K, Q]: from 1, where they are the same, down to 0."""
-    (x, y, u, v), (x2, y2, u2, v2) = _centred(lines), (values.mT for values in _centred(others))
+    (x, y, u, v), (x2, y2, u2, v2) = centred(lines), (values.mT for values in centred(others))
     span, span2 = u * u + v * v, u2 * u2 + v2 * v2
     gaps = (x - x2).square() + (y - y2).square() + span + span2 - 2 * (u * u2 + v * v2).abs()
     return (gaps * (-2 / (0.08 * span + 5).clamp(max=REACH))).clamp(-30, 0).exp()

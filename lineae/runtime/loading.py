@@ -93,8 +93,9 @@ def load(
             batch of an exported model.
         variant: The network, such as `"n"`, in a file that does not state it.
         fuse: Whether to fold batch norms and parallel branches. False keeps a torch network as it was trained, in FP32.
-        **settings: Other inference settings: `num_select`, `pool_duplicates`, `refine`, `aspect_range`,
-            `quality_exponent`, `flow_steps`, `flow_solver` and `flow_seed`. An exported model's cannot be changed.
+        **settings: Other inference settings: `num_select`, `pool_duplicates`, `refine`, `thresholds`, `nms_pixels`,
+            `tile`, `aspect_range`, `quality_exponent`, `flow_steps`, `flow_solver` and `flow_seed`. An exported
+            model's cannot be changed.
 
     Returns:
         A detector that holds its own copy of the model.

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..core import Array, Row
 from ..core.config import InferenceOptions, ModelConfig
 from ..core.options import Size
-from ..data.augment import photometric_distortion, warp, warp_regions
+from ..data.augment import photometric_distortion, tile_view, warp, warp_regions
 from ..data.split import Labels, Split, class_indices, names_for_model, renumbered, used_classes
 from ..data.synthetic import Synthetic
 from ..geometry.shapes import Geometry
@@ -105,11 +105,19 @@ def batch_sizes(config: TrainConfig, model: InferenceOptions) -> list[tuple[int,
 
 
 def augmented(
-    rgb: Array, labels: Labels, regions: Labels, size: Size, config: TrainConfig, rng: Generator, geometry: Geometry
+    rgb: Array,
+    labels: Labels,
+    regions: Labels,
+    size: Size,
+    config: TrainConfig,
+    rng: Generator,
+    geometry: Geometry,
+    tile: int = 0,
 ) -> tuple[Array, Labels, Labels]:
     """An image at this height and width as the recipe shows it to the network, with its labels and ignore regions."""
     recipe, options = RECIPES[config.recipe], config.augmentation
     view = recipe.view(rng, rgb, options, geometry) if config.augment else np.eye(3)
+    view = tile_view(rng, rgb.shape[1::-1], labels.lines, tile) @ view if tile else view
     regions = warp_regions(regions, rgb, view, *size) if len(regions.lines) else regions
     rgb, labels = warp(rgb, labels, view, *size, geometry)
     if config.augment and options.use_photometric_distort:
@@ -185,7 +193,8 @@ class Batches(Dataset[Batch]):
         which = int(np.searchsorted(self.starts, index, side="right")) - 1
         source, index, names = self.sources[which], int(index - self.starts[which]), self.names[which]
         regions = source[index].ignored if isinstance(source, Split) else Labels.of([])
-        rgb, labels, regions = augmented(*source.sample(index, epoch), regions, size, self.config, rng, source.geometry)
+        sample, tile = source.sample(index, epoch), self.model.inference.tile
+        rgb, labels, regions = augmented(*sample, regions, size, self.config, rng, source.geometry, tile)
         labels = labels._replace(lines=labels.lines / np.array(size[::-1] * 2, np.float32))
         regions = regions._replace(classes=np.append(class_indices(names, self.model.class_names), -1)[regions.classes])
         return rgb, renumbered(labels, names, self.model.class_names), region_table(regions, size[::-1])

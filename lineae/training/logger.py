@@ -81,7 +81,7 @@ class Logger:
             return {}
         limits = options.validation_render_score_threshold, options.validation_render_max_predictions
         try:
-            render(self.selected, folder, RenderOptions(options.validation_render_count, *limits), detector.detect)
+            render(self.selected, folder, RenderOptions(options.validation_render_count, *limits), detector)
             self.run.prune_renders(options.validation_render_keep_best)
         except LineaeError as error:  # drawings are not worth a run
             say(f"lineae: no renders: {error}")

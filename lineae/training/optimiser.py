@@ -93,6 +93,11 @@ class Optimiser:
         self.buffer.zero_()
         return norms
 
+    def forget(self) -> None:
+        """Clear the moments in place, as if no step had been taken."""
+        for tensor in (tensor for part in self.parts for state in part.state.values() for tensor in state.values()):
+            tensor.zero_()
+
     def state(self) -> list[Any]:
         return [part.state_dict()["state"] for part in self.parts]
 

@@ -79,6 +79,8 @@ class ScheduleOptions(Options):
 
     epochs: Count = option(20, "Passes over the training data.", Change.GROW, needs={"steps": False})
     steps: Count | None = option(None, "Optimiser steps, in place of epochs.", Change.GROW)
+    minutes: Amount = option(0.0, "A time budget, which the schedule fits itself to. 0 is off.")
+    patience: Whole = option(0, "End early after so many validations without a gain. 0 is off.", needs=_VALIDATED)
     batch_size: Count = option(8, "Images in a batch, for each process.", name="batch_size_train", alias="batch_size")
     gradient_accumulation_steps: Count = option(1, "Batches whose gradients make one step.")
     use_warmup: bool = option(True, "Raise the learning rate from zero at the start.")
@@ -116,7 +118,7 @@ class FreezeOptions(Options):
     """Freezing."""
 
     needs = _WHOLE_NETWORK
-    freeze_norm: bool = option(False, "Keep the backbone's batch-norm statistics.", needs={"backbone": "hgnetv2*"})
+    freeze_norm: bool = option(False, "Keep the backbone's batch-norm statistics.", needs={"backbone": "hgnetv2*|lite"})
     freeze_neck_norm: bool = option(False, "Keep the encoder's batch-norm statistics.")
     backbone_trainable_layers: Annotated[int, Meta(ge=-1)] = option(0, "Train so many last blocks: 0 is all, -1 none.")
     progressive_unfreeze: bool = option(

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/training/12_run_folder.ipynb #d0b498bb
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 
 
 class Run:
@@ -88,7 +88,7 @@ class Run:
         """How far the run has come, in words."""
         if not (log := self.log):
             return "before its first validation"
-        total = read_json(self.manifest_file).get("epochs") if self.manifest_file.exists() else None
+        total = log[-1].get("epochs")
         return f"epoch {log[-1]['epoch'] + 1}{f' of {total}' if total else ''}, step {log[-1]['step']}"
 
     def write_log(self, rows: Sequence[Row]) -> None:

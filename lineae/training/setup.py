@@ -34,6 +34,7 @@ from .logger import say
 from .migration import migrated, with_tests_validating
 from .objectives import Objective
 from .options import TrainConfig
+from .planning import plan_input, plan_queries, plan_run
 from .recipes import resolve
 from .reranking import Quality
 from .run_folder import Run
@@ -63,7 +64,7 @@ def _assembled(config: TrainConfig, network: Network, data: TrainingData, manife
     model, options, objective = network.config, config.validation, objective_class(config)(network, config)
     for source in data.training:
         require_geometry(source.name, source.geometry, model)
-        if isinstance(source, Split):
+        if isinstance(source, Split) and not model.inference.tile:
             refuse_crowds(source, min(model.inference.num_queries, cell_count(*model.inference.input_size)))
     missing = set(names_for_model(data.used_classes, data.used_classes, model.class_names)) - set(model.class_names)
     require(not missing, f"the model lacks the data's classes {sorted(missing)}; fine-tune it on that data first")
@@ -113,12 +114,19 @@ def new_setup(options: Row, changes: Row, ranks: Ranks) -> Setup:
     config = resolve(options | {"amp": _uses_amp(given.run.amp, ranks.device)}, start.model(changes), start.pretrained)
     refuse_ineffective(options | changes, config, start.model(changes))
     data = gather(_read(config, start.model(changes), ranks), _generated(config), validate=not config.run.skip_eval)
-    network, origin = start.network(_for_data(start.model(changes, data.class_names), data, config).updated(**changes))
+    model = _for_data(start.model(changes, data.class_names), data, config)
+    if start.pretrained == "all" and (config.recipe, config.start.stage) == ("fast", "detector"):
+        splits = [source for source in data.training if isinstance(source, Split)]
+        if len(splits) == len(data.training):
+            fitted = {} if changes.keys() & {"eval_spatial_size", "tile"} else plan_input(splits, model)
+            fitted = {} if config.augmentation.multi_scale_sides else fitted
+            model = model.updated(**fitted | plan_queries(splits, model)).updated(**changes)
+        config = config.updated(**plan_run(sum(map(len, data.training)), options, config, model) | options)
+    network, origin = start.network(model.updated(**changes))
     libraries = {"lineae": lineae.__version__} | versions("torch", "numpy", "opencv-python", "opencv-python-headless")
     machine = {"ranks": ranks.count, "hardware": hardware_name(str(ranks.device)), "versions": libraries}
-    return _assembled(
-        config, network, data, {"data": data.record, "held_out": data.held_out, "start": origin} | machine
-    )
+    manifest = {"data": data.record, "held_out": data.held_out, "start": origin, "given": sorted(changes)}
+    return _assembled(config, network, data, manifest | machine)
 
 # %% ../../nbs/training/19_setup.ipynb #b168ff11
 def _refuse_other_data(before: list[Row], now: list[Row]) -> None:

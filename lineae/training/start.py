@@ -44,7 +44,7 @@ class Start:
         if self.source is None or self.pretrained != "all":
             variant = self.options.variant or (self.source.config.variant if self.source else "")
             return self._with_new_head(variant_config(variant), changes, names)
-        known = self.source.config
+        known = self.source.config.updated(thresholds=(), nms_pixels=0)  # they suit only the old weights
         if changes.get("head", known.decoder.head) != known.decoder.head:  # the backbone and encoder serve any head
             return self._with_new_head(known, changes, names)
         with wrap_errors(self.file, "does not fit these options", LineaeError):

@@ -7,6 +7,7 @@ __all__ = ['Logged', 'backward', 'TrainState']
 
 # %% ../../nbs/training/20_state.ipynb #6418f144
 import math
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -54,8 +55,11 @@ class TrainState:
         self.average = MovingAverage(network, config.optimiser.ema_decay) if config.optimiser.use_ema else None
         self.network = self.average.network if self.average else network  # the one to validate and save
         self.graphed = ranks.device.type == "cuda" and config.run.cuda_graphs
+        self.stream = torch.cuda.Stream(ranks.device) if self.graphed else None  # the default one cannot be recorded
         self.batches = Batches(setup.training, config, network.config, ranks.rank, ranks.count, padded=self.graphed)
-        self.step, self.total = 0, config.schedule.steps or config.schedule.epochs * self.batches.steps_per_epoch
+        self.planned = config.schedule.steps or config.schedule.epochs * self.batches.steps_per_epoch
+        self.step, self.total, self.seconds = 0, self.planned, 0.0  # a budget may lower the total
+        self.early_end = math.inf  # the step at which it ends because it has stopped improving
         warmup_steps(config.schedule, self.total)
         self.sums, self.summed = Logged([], torch.zeros((), device=ranks.device)), 0  # since the last validation
         self.trainable = 0
@@ -69,7 +73,7 @@ class TrainState:
             batch = batch._replace(total_weight=self.ranks.average(batch.total_weight).clamp(min=1))
             return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
-        if stream := torch.cuda.Stream(device) if self.graphed else None:  # the default stream cannot be recorded
+        if stream := self.stream:
             torch.cuda.synchronize()
         loaded = load_batches(self.batches, range(self.step * parts, end * parts), device)
         settings = cudnn_settings(search=len(self.batches.sizes) == 1)
@@ -86,6 +90,30 @@ class TrainState:
             self.backward = wrap(partial(backward, self.objective, self.optimiser))
             self.update = wrap(self.optimiser.update)
             self.trainable = trainable
+
+    def shorten(self, total: float) -> None:
+        """Make this the run's total, as far as the plan, the warm-up and the steps already taken allow."""
+        least = max(self.step, (self.config.schedule.warmup_iters or 0) + 1)
+        self.total = int(min(self.planned, max(min(total, self.early_end), least)))
+
+    def rehearse(self) -> float:
+        """The seconds that a first step takes once it has warmed up. It leaves the state as it was."""
+        buffers, parts = (
+            [buffer.clone() for buffer in self.objective.buffers()],
+            self.config.schedule.gradient_accumulation_steps,
+        )
+        with self.running(end=1) as batches:
+            batch = next(batches)
+            self._start_epoch()
+            for _ in range(3 if self.graphed else 2):  # the optimiser's rates are still zero
+                began = time.monotonic()
+                self.backward(batch)
+                self.update().tolist()
+                seconds = time.monotonic() - began
+            self.optimiser.forget()
+            for buffer, before in zip(self.objective.buffers(), buffers):
+                buffer.copy_(before)
+        return self.ranks.average(torch.tensor(seconds * parts)).item()
 
     def take_step(self, batches: Iterator[Batch]) -> Logged:
         """One optimiser step. It returns the last batch's losses and the gradient norms, without waiting for them."""
@@ -125,6 +153,7 @@ class TrainState:
         self.ranks.copy_from_first([*self.objective.buffers(), *self.network.buffers()])
         state = {"objective": self.objective.state_dict(), "average": self.average and self.network.state_dict()}
         state |= {"step": self.step, "names": self.sums.names, "sums": self.sums.values, "summed": self.summed}
+        state |= {"planned": self.planned, "total": self.total, "early_end": self.early_end, "seconds": self.seconds}
         self.ranks.on_first(lambda: run.write_state(state | {"optimiser": self.optimiser.state()}))
 
     def restore(self, run: Run) -> None:
@@ -132,5 +161,7 @@ class TrainState:
         if self.average:
             self.network.load_state_dict(state["average"])
         self.optimiser.restore(state["optimiser"])
-        self.step, self.summed = state["step"], state["summed"]
+        self.step, self.summed, self.seconds = state["step"], state["summed"], state.get("seconds", 0.0)
+        if state.get("planned") == self.planned:
+            self.total, self.early_end = state["total"], state["early_end"]
         self.sums = Logged(state["names"], state["sums"].to(self.ranks.device, copy=True))

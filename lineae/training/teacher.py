@@ -94,9 +94,12 @@ class Teacher:
             geometry.require_lines("distillation")
         self.infer: Callable[[Tensor], dict[str, Tensor]] = partial(_infer, self.network, options)
         self.cache: TeacherCache | None = None
+        self.is_placed = False
 
     def place(self, device: torch.device, graphed: bool) -> None:
-        options, on_gpu = self.options, device.type == "cuda"
+        if self.is_placed:
+            return
+        options, on_gpu, self.is_placed = self.options, device.type == "cuda", True
         precision = safe_precision(self.network.config, "fp16", has_bf16(str(device))) if on_gpu else "fp32"
         for_inference(self.network, precision).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.infer = Graphed(self.infer) if on_gpu and graphed else self.infer

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..core import LineaeError, PathLike, as_path, require, wrap_errors
 from ..core.config import ModelConfig
-from ..core.variants import VARIANTS, variant_config
+from ..core.variants import PUBLISHED, VARIANTS, variant_config
 from ..models.hgnet import HGNETS
 
 # %% ../../nbs/weights/00_published.ipynb #e358bf2f
@@ -115,7 +115,7 @@ def convert_tensors(published: Mapping[str, Tensor], config: ModelConfig) -> dic
 # %% ../../nbs/weights/00_published.ipynb #2f6683b1
 def _linea_variant(state: Mapping[str, Tensor]) -> str | None:
     probe = state.get("backbone.stages.0.blocks.0.aggregation.0.conv.weight")
-    for name, config in VARIANTS.items():
+    for name, config in ((name, VARIANTS[name]) for name in PUBLISHED):
         if probe is not None and config.decoder.rank_by_spare_logit:
             shape = HGNETS[config.backbone.name]
             if probe.shape[1] == shape.stem[1] + shape.layers * shape.stages[0][0]:

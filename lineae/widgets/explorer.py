@@ -23,6 +23,7 @@ from ..geometry.shapes import geometry_named
 from ..lines import Lines
 from ..runtime.detector import Detector
 from ..runtime.loading import load
+from ..runtime.selection import Selection
 from .parts import DASHED, FAINT, Canvas, Panel, Text, bar, columns, legend, rows_of, w
 from .upload import Upload
 
@@ -73,7 +74,9 @@ class Explorer(Panel):
         self.labelled: int | None = None  # the image's place among the labels
         self.canvases = [Canvas(self.turn_by_key, linked=True, window_share=0.68) for _ in self.detectors]
         self.titles, self.caption = [Text() for _ in self.canvases], Text()
-        self.threshold = self.watch(w.FloatSlider(0.3, min=0, max=1, step=0.01, description="threshold"), self.redraw)
+        self.default = min(min(detector.config.thresholds) for detector in self.detectors)
+        slider = w.FloatSlider(self.default, min=0, max=1, step=0.01, description="threshold")
+        self.threshold = self.watch(slider, self.redraw)
         length = w.IntSlider(0, max=200, description="least length", style={"description_width": "auto"})
         self.length, self.upload = self.watch(length, self.redraw), Upload(partial(self.attempt, self.look))
         worst = w.ToggleButton(description="worst first", tooltip=f"by sAP10, of the first {MOST_SORTED}")
@@ -113,7 +116,8 @@ class Explorer(Panel):
 
     def redraw(self) -> None:
         for number, (name, every) in enumerate(zip(model_names(self.detectors), self.found)):
-            lines = every[every.scores >= self.threshold.value]
+            given = None if self.threshold.value == self.default else self.threshold.value  # None: each model's own
+            lines = every[every.scores >= Selection(given).thresholds(self.detectors[number].config)[every.classes]]
             if self.labelled is None:
                 lines = lines[lines.lengths >= self.length.value]
                 rows, tally = [rows_of(lines.xyxy, lines.classes)], ""

@@ -39,7 +39,8 @@ class Inside(Panel):
         self.whole, self.close_up, self.history = Canvas(self.pick), Canvas(self.turn_by_key, window_share=0.45), Text()
         self.whole.show(self.rgb)
         self.layer = self.watch(w.IntSlider(1, min=1, max=layers, description="layer"), self.show)
-        self.threshold = self.watch(w.FloatSlider(0.3, min=0, max=1, step=0.01, description="threshold"), self.show)
+        slider = w.FloatSlider(min(detector.config.thresholds), min=0, max=1, step=0.01, description="threshold")
+        self.threshold = self.watch(slider, self.show)
         self.close_up.layout.width = "60%"
         key = w.HTML(legend({"before the layer": BEFORE, "where it looks": LOOKED, "after it": AFTER}))
         controls = bar(self.pager(count, self.show), self.layer, self.threshold, key)

@@ -49,7 +49,10 @@ class Assistant:
     def _propose(self, rgb: Array) -> list[Line]:
         lines, known = self.detector.predict(rgb, LEAST_SCORE, max_lines=500), self.store.class_names
         names = [name if name in known else None for name in map(self.store.current_name, self.class_names)]
-        proposals = map(Line.of, lines.xyxy, [names[kind] for kind in lines.classes], np.minimum(lines.scores, 0.99))
+        # The annotator has one slider, at 0.3. Each class's scores are stretched so that its own threshold lies there.
+        own = self.detector.config.thresholds
+        scores = [np.interp(score, [0, own[kind], 1], [0, 0.3, 1]) for score, kind in zip(lines.scores, lines.classes)]
+        proposals = map(Line.of, lines.xyxy, [names[kind] for kind in lines.classes], np.minimum(scores, 0.99))
         kept: list[Line] = []
         for line in (line for line in proposals if line.name or not any(names)):
             kept += apart_from([line], kept, (lines.width, lines.height))  # one proposal for each object
