@@ -8,6 +8,7 @@ __all__ = ['load', 'train', 'evaluate', 'export', 'benchmark', 'Detector', 'Line
 
 # %% ../nbs/99_package.ipynb #e0d91347
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 import lineae.flow  # registers the flow head and boxes, without loading them
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 # %% ../nbs/99_package.ipynb #ec631cda
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Those that were imported before us have read these variables already.
+if "onnxruntime" in sys.modules and os.environ["ORT_DISABLE_TELEMETRY"] == "1":
+    sys.modules["onnxruntime"].disable_telemetry_events()
+if "huggingface_hub.constants" in sys.modules and os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1":
+    sys.modules["huggingface_hub.constants"].HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
 
 # %% ../nbs/99_package.ipynb #b0b5f33d
 _all_ = ["load", "train", "evaluate", "export", "benchmark", "Detector", "Lines", "LineaeError", "SAMPLE", "widgets"]

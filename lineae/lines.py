@@ -197,11 +197,11 @@ class Lines:
             path: The file to write. Its suffix chooses the format: `.json`, `.svg`, `.dxf`, `.csv`, `.geojson`, or that
                 of an image, such as `.png`.
         """
-        sources = [as_path(one).resolve() for one in (self.source, self.image) if isinstance(one, str | Path)]
-        require(
-            as_path(path).resolve() not in sources,
-            f"{path}: is the source of these lines; save them under another name",
+        sources = [as_path(one) for one in (self.source, self.image) if isinstance(one, str | Path)]
+        is_source = os.path.exists(as_path(path)) and any(
+            os.path.exists(one) and one.samefile(as_path(path)) for one in sources
         )
+        require(not is_source, f"{path}: is the source of these lines; save them under another name")
         if (kind := Path(path).suffix.lower()[1:]) in ("json", "jsonl"):
             with atomic(path) as draft:
                 draft.write_text(json.dumps(self.to_dict()) + "\n", encoding="utf-8")

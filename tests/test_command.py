@@ -14,7 +14,7 @@ from lineae.data.split import Labels, Record, Split
 from lineae.geometry.segments import nearest
 from lineae.io.images import read_image, write_image
 from lineae.io.sources import read_frames
-from lineae.io.video import VideoWriter
+from lineae.io.video_writer import VideoWriter
 
 
 def records(path):

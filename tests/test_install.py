@@ -1,4 +1,4 @@
-"""The package, installed away from the checkout. Its dependencies are this environment's."""
+"""The package, installed away from the checkout: with this environment's dependencies, the oldest, and the newest."""
 
 import os
 import shutil
@@ -15,12 +15,16 @@ def run(*words, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_predict_works_after_installing(route, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def copy_of_the_source(source):
     shutil.copytree(ROOT / "lineae", source / "lineae", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", "NOTICE"):
         shutil.copy(ROOT / name, source)
+    return source
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_predict_works_after_installing(route, tmp_path):
+    source, site = copy_of_the_source(tmp_path / "source"), tmp_path / "site"
     if route == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", source)  # by way of the sdist
         (package,) = (source / "dist").glob("*.whl")
@@ -35,3 +39,18 @@ def test_predict_works_after_installing(route, tmp_path):
     assert '"lines": [[' in run(
         site / "bin/lineae", "predict", site / "lineae/assets/sample.jpg", "--json", "-", **options
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("python", "resolution"), [("python3.11", "lowest-direct"), ("python3.14", "highest")], ids=["oldest", "newest"]
+)
+def test_the_stated_requirements_are_enough(python, resolution, tmp_path):
+    if not shutil.which(python):
+        pytest.skip(f"{python} is not on the PATH")
+    uv, home = (sys.executable, "-m", "uv"), tmp_path / "venv"
+    run(*uv, "venv", "--python", shutil.which(python), home)
+    run(*uv, "pip", "install", "--python", home, "--resolution", resolution, copy_of_the_source(tmp_path / "source"))
+    job = shutil.copy(ROOT / "tests/whole_job.py", tmp_path)
+    run(home / "bin/python", job, ROOT / "tests/golden/turned.heic", cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""})
+    shutil.rmtree(home)

@@ -6,6 +6,7 @@
 __all__ = ['Command', 'COMMANDS', 'GROUPS', 'run', 'main']
 
 # %% ../../nbs/cli/09_main.ipynb #35f6c034
+import signal
 import sys
 from collections.abc import Callable, Mapping
 from io import TextIOWrapper
@@ -55,6 +56,7 @@ def main(words: list[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
     if isinstance(sys.stdout, TextIOWrapper):  # a console may lack the letters of a file's or a class's name
         sys.stdout.reconfigure(errors="backslashreplace")
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is done so far is kept
     try:
         return run((sys.argv[1:] or ["--help"]) if words is None else words)
     except (LineaeError, OSError) as error:
@@ -63,6 +65,8 @@ def main(words: list[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         print("lineae:", str(interruption) or "interrupted", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
 # %% ../../nbs/cli/09_main.ipynb #6a2c0f8c
 if __name__ == "__main__" and __package__:

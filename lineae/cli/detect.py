@@ -27,12 +27,12 @@ from ..core.config import InferenceOptions
 # %% ../../nbs/cli/01_detect.ipynb #5b48c6fb
 def predict(parser: Parser) -> int:
     """Find lines in images, folders, globs, videos or a camera."""
-    from lineae.io.sources import expand
+    from lineae.io.sources import expand, may_be_live
     from lineae.line_files import VECTOR_FORMATS
     from lineae.runtime.detector import Detector, Selection
-    from lineae.runtime.outputs import write_predictions
+    from lineae.runtime.outputs import without_own_outputs, write_predictions
 
-    parser.add_argument("sources", nargs="*", metavar="SOURCE", help="An image, folder, glob, video or camera index.")
+    parser.add_argument("sources", nargs="*", metavar="SOURCE", help="Images, folders, globs, videos, URLs, cameras.")
     parser.flag("input", "The same as SOURCE.", action="append", default=[], metavar="SOURCE")
     parser.flag("output output_dir", "The folder to draw into; by default output/.", metavar="DIR")
     parser.flag("json", "Write JSON Lines, one object for each image; - is standard output.", metavar="FILE")
@@ -52,6 +52,9 @@ def predict(parser: Parser) -> int:
     require(items, "name an image, folder, glob, video or camera index")
     is_wanted = flags.format or flags.straighten or not (flags.json or flags.show)
     folder = None if flags.disable_save else flags.output or ("output" if is_wanted else None)
+    if folder and len(fresh := without_own_outputs(items, [*flags.sources, *flags.input], folder)) < len(items):
+        print(f"lineae: left out {len(items) - len(fresh)} earlier drawings in {folder}", file=sys.stderr)
+        items = fresh
     done = write_predictions(
         load_detector(flags), items, selection, folder, flags.json, flags.show, flags.format, bool(flags.straighten)
     )
@@ -59,7 +62,7 @@ def predict(parser: Parser) -> int:
     message = f"{done.lines} lines in {done.frames} image{'s' * (done.frames != 1)}"
     message += f"; wrote {', '.join(places)}" * bool(places) + f"; skipped {len(done.skipped)}" * bool(done.skipped)
     print(message, file=sys.stderr)
-    return 1 if done.skipped else 130 if done.interrupted and not isinstance(items[-1], int) else 0
+    return 1 if done.skipped else 130 if done.interrupted and not may_be_live(items[-1]) else 0
 
 # %% ../../nbs/cli/01_detect.ipynb #abc265a8
 def evaluate(parser: Parser) -> None:

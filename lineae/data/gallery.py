@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from ..core import Array, LineaeError, PathLike, as_path, require, unknown
@@ -24,6 +25,7 @@ from .split import Split
 from .synthetic import Synthetic
 from ..io.images import ImageLike, read_image
 from ..io.sources import expand, is_video
+from ..io.video import Address
 
 # %% ../../nbs/data/08_gallery.ipynb #82cef69d
 Images = ImageLike | Sequence[ImageLike]
@@ -48,8 +50,9 @@ def _images(source: Images | None) -> list[Path | Array | Image.Image]:
         return [image for one in source for image in _images(one)]
     if isinstance(source, str | os.PathLike) and as_path(source).is_dir():
         return [*images_among(Source(source).files)]
-    found = (item for item in expand(source) if not isinstance(item, int) and not is_video(item))
-    return [settled(item) if isinstance(item, Path) else item for item in found]
+    found = (item for item in expand(source) if not isinstance(item, int | Address) and not is_video(item))
+    kept = (item if isinstance(item, Path | np.ndarray | Image.Image) else read_image(item) for item in found)
+    return [settled(item) if isinstance(item, Path) else item for item in kept]
 
 
 def image_files(source: Images | None, without: Path) -> list[Path]:
@@ -96,8 +99,8 @@ def open_gallery(source: Images | None = None, part: Part | None = None) -> Gall
     if data := labelled_source(source):
         for name in (name for name in order if name in data.splits):
             return gallery_of(data.splits[name], name)
-        raise LineaeError(f"{source}: has no {part or 'labelled'} images")
+        raise LineaeError(f"{source!s}: has no {part or 'labelled'} images")
     require(not part, "part would have no effect, because these images are not a data set")
-    require(images := _images(source), f"{source}: holds no images")
+    require(images := _images(source), f"{source!s}: holds no images")
     names = iter(short_names([image for image in images if isinstance(image, Path)]))
     return Gallery(images, [next(names) if isinstance(one, Path) else f"image {n}" for n, one in enumerate(images, 1)])

@@ -20,15 +20,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..core import Array, PathLike, Row, as_path, cached, fingerprint, require
+from ..core.progress import progress
 from ..core.variants import VARIANTS
 from ..evaluation.reports import Report, describe, new_report
 from ..io.images import read_image, resize
-from ..runtime.detector import Detector, Selection, selected
+from ..runtime.detector import Detector, selected
 from ..runtime.interface import InputSize, check_batch_size
 from ..runtime.loading import BACKENDS, load
+from ..runtime.selection import Selection
 from ..weights.downloads import SAMPLE
 
 # %% ../../nbs/deployment/02_benchmarking.ipynb #f0cc09a6
@@ -48,7 +49,7 @@ def time_together(
             call()
     times = {name: np.zeros((repeats, iterations)) for name in calls}
     bursts = [(repeat, start) for repeat in range(repeats) for start in range(0, iterations, BURST)]
-    for repeat, start in tqdm(bursts, "timing", leave=False, delay=2, disable=None):
+    for repeat, start in progress(bursts, "timing"):
         for name, call in calls.items():
             for index in range(start, min(start + BURST, iterations)):
                 began = clock()

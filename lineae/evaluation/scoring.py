@@ -13,10 +13,10 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..core import Array, PathLike, Row, as_path, require
 from ..core.config import ModelConfig
+from ..core.progress import progress
 from ..core.registry import lookup
 from ..data.checks import refuse_wrong_scale
 from ..data.dataset import read_dataset
@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 def detect_in(detect: Callable[[Iterable[Array]], Iterator[Result]], split: Split) -> Iterator[Result]:
     """What is found in each image of a split, with a progress bar if it takes long."""
     found = detect(prefetch(map(split.image, range(len(split))), 16))
-    return iter(tqdm(found, split.name, len(split), leave=False, unit="image", delay=2, disable=None))
+    return iter(progress(found, split.name, len(split), unit="image"))
 
 
 def true_fractions(split: Split, index: int) -> Array:

@@ -11,14 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from ..core import LineaeError, PathLike, as_path, refuse_filled, require
+from ..core.progress import progress
 from ..data.checks import inspect, summarise
 from ..data.convert import with_validation, write_dataset
 from ..data.split import Labels, Record, Split
 from ..io.sources import Source, expand, is_video
-from .detector import Detector, warn_of
+from .detector import Detector
 
 # %% ../../nbs/runtime/13_labelling.ipynb #2c839d92
 def label(
@@ -29,7 +28,7 @@ def label(
     max_lines: int = 200,
     val_share: float = 0.1,
     seed: int = 0,
-    on_error: Callable[[LineaeError], None] = warn_of,
+    on_error: Callable[[LineaeError], object] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Write a model-labelled data set, and return each split's figures.
 
@@ -41,14 +40,14 @@ def label(
         max_lines: The most labels for one image.
         val_share: The share of the images that form the validation split.
         seed: The seed for choosing those images.
-        on_error: Is called with the error of each file that cannot be read.
+        on_error: Give a function to skip each file that cannot be read, as in `Detector.stream`.
     """
     refuse_filled(output := as_path(output))
     files = [item for item in expand(photos) if isinstance(item, Path) and not is_video(item)]
     results = detector.stream(files, threshold, max_lines, tta=True, on_error=on_error)
     records = (
         Record(Path(str(lines.source)), (lines.width, lines.height), Labels.of(lines.xyxy, lines.classes, lines.scores))
-        for lines in tqdm(results, "labelling", len(files), delay=2, disable=None)
+        for lines in progress(results, "labelling", len(files))
     )
     whole = replace(Split.of(records, output, detector.class_names, exif=True), model_labelled=True)
     require(whole, "there is no image to label")

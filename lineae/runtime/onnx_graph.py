@@ -66,7 +66,8 @@ def write_onnx(pipeline: PixelPipeline | ReferencePipeline, path: Path, batch: i
     config, tensors = pipeline.network.config, list(pipeline.parameters())
     (height, width), free = config.inference.input_size, {} if batch else {0: "batch"}
     if isinstance(pipeline, PixelPipeline):
-        example = torch.zeros(batch or 2, height, width, 3, dtype=torch.uint8)
+        scale = 4 if pipeline.stretch else 1  # large enough to be filtered, so that the tracer keeps that step
+        example = torch.zeros(batch or 2, scale * height, scale * width, 3, dtype=torch.uint8)
         free |= {1: "height", 2: "width"} if pipeline.stretch else {}
     else:
         example = torch.zeros(batch or 2, 3, height, width)

@@ -79,6 +79,16 @@ def normalise(levels: Tensor, config: ModelConfig) -> Tensor:
     return torch.addcmul(shift, levels.float(), scale)
 
 
+def _stretched(levels: Tensor, height: int, width: int) -> Tensor:
+    """What `lineae.io.images.resize` does, without a branch, since a graph does not know its image's size."""
+    rows, columns = (
+        1 + (given - 1) // (2 * wanted) * torch.sym_min(1, given // (3 * wanted + 1))
+        for given, wanted in zip(levels.shape[2:], (height, width))
+    )
+    blocks = F.interpolate(levels, (height * rows, width * columns), mode="bilinear")
+    return blocks.unflatten(3, (width, -1)).mean(4).unflatten(2, (height, -1)).mean(3)
+
+
 class PixelPipeline(nn.Module):
     """uint8 [B, H, W, 3] to the best `keep` lines in pixels, scores and classes. With `stretch`, H and W are free."""
 
@@ -92,7 +102,7 @@ class PixelPipeline(nn.Module):
         config, (height, width) = self.network.config, images.shape[1:3]
         levels = images.float().permute(0, 3, 1, 2)
         if self.stretch:
-            levels = F.interpolate(levels, config.inference.input_size, mode="bilinear")
+            levels = _stretched(levels, *config.inference.input_size)
             scale = torch.stack([torch.full((), side, dtype=torch.float32) for side in (width, height) * 2])
         else:
             scale = pixel_scale(height, width, images.device)

@@ -9,10 +9,12 @@ __all__ = ['DENOISED_LINES', 'FULL_WEIGHT_SCORE', 'Denoising', 'TeacherTargets',
 # %% ../../nbs/training/06_batches.ipynb #b7faae72
 import math
 import signal
+import sys
 from collections import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..core import Array, Row
+from ..core import Array, LineaeError, Row
 from ..core.config import InferenceOptions, ModelConfig
 from ..core.options import Size
 from ..data.augment import photometric_distortion, tile_view, warp, warp_regions
@@ -200,6 +202,19 @@ class Batches(Dataset[Batch]):
         return rgb, renumbered(labels, names, self.model.class_names), region_table(regions, size[::-1])
 
 # %% ../../nbs/training/06_batches.ipynb #5eb9f755
+@dataclass
+class _Guarded(Dataset[Batch | LineaeError]):
+    """Gives a user's error in place of its batch, since a loader would turn it into the text of a traceback."""
+
+    batches: Batches
+
+    def __getitem__(self, number: int) -> Batch | LineaeError:
+        try:
+            return self.batches[number]
+        except LineaeError as error:
+            return error
+
+
 def _start_worker(_: int) -> None:
     cv2.setNumThreads(0)
     for stop in (signal.SIGINT, signal.SIGTERM):  # the main process saves first, and then ends its workers
@@ -212,4 +227,18 @@ def load_batches(batches: Batches, numbers: range, device: torch.device) -> abc.
     if workers is None:
         workers = max(1, min(14, cpu_threads() // batches.ranks - 1)) if on_gpu else cpu_threads() // 8
     options: Row = {"num_workers": min(workers, len(numbers)), "pin_memory": on_gpu, "worker_init_fn": _start_worker}
-    yield from DataLoader(batches, None, sampler=numbers, generator=torch.Generator(), **options)
+    loader = DataLoader(_Guarded(batches), None, sampler=numbers, generator=torch.Generator(), **options)
+    # A spawned worker would import the user's script, and so train again. It needs nothing from there.
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        loaded = iter(loader)
+    finally:
+        sys.modules["__main__"] = script
+    try:
+        for batch in loaded:
+            if isinstance(batch, LineaeError):
+                raise batch
+            yield batch
+    finally:
+        if options["num_workers"]:  # they ignore SIGTERM, so Python's exit would wait for them for ever
+            loaded._shutdown_workers()  # type: ignore[attr-defined]

@@ -9,7 +9,6 @@ __all__ = ['LEAST_TIMED_STEPS', 'stop_requests', 'fit', 'train']
 import inspect
 import math
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,22 +17,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from ..core import PathLike, Row, as_path, require
 from ..core.config import ModelConfig
 from ..core.options import options_help, read_toml
+from ..core.progress import progress
 from ..data.split import Split
 from ..evaluation.counting import count_rows, worst_images
 from ..evaluation.reports import text_table
 from ..geometry.shapes import LINES
+from ..runtime.interface import NotFinite
 from .distributed import Ranks, joined
 from .logger import Logger, say
 from .options import RunOptions, TrainConfig, sort_options
 from .pacing import Budget, after_plateau
 from .run_folder import Run, new_folder, occupied, refuse_used
 from .setup import Setup, new_setup, resumed_setup
-from .state import TrainState
+from .state import TrainState, diverged
 from .validation import calibrate_weights, validate, validation_detector
 
 # %% ../../nbs/training/21_loop.ipynb #386947ce
@@ -58,8 +58,7 @@ def fit(state: TrainState, setup: Setup, logger: Logger, began: float) -> None:
     schedule, options, earlier = setup.config.schedule, setup.config.run, state.seconds
     last, deadline = options.max_train_steps or state.planned, began + 60 * (options.part_minutes or math.inf)
     budget, ending = Budget(60 * schedule.minutes), 0.0
-    hidden = not logger.writes or (False if "ipykernel" in sys.modules else None)  # None: unless in a terminal
-    bar = tqdm(desc="training", initial=state.step, total=min(last, state.total), unit="step", disable=hidden)
+    bar = progress(None, "training", min(last, state.total), initial=state.step, unit="step", disable=not logger.writes)
     with stop_requests() as stop, state.running(min(last, state.planned)) as batches, bar:
         if state.summed and _is_due(state):  # it was resumed from the save that comes just before a validation
             _validate(state, setup, logger)
@@ -99,7 +98,10 @@ def _validate(state: TrainState, setup: Setup, logger: Logger) -> None:
     detector = None
     for name, split in setup.validation.items():
         detector = detector or validation_detector(state.network, state.ranks.device, setup.config)
-        row["validation"][name] = validate(detector, setup.objective.for_selection(split), state.ranks)
+        try:
+            row["validation"][name] = validate(detector, setup.objective.for_selection(split), state.ranks)
+        except NotFinite:
+            raise diverged(state.step) from None
     state.ranks.on_first(lambda: logger.epoch(row, state.network, detector))
     if setup.config.schedule.patience and state.early_end == math.inf:
         merits = state.ranks.on_first(lambda: [logger.merit(row) for row in logger.rows if not row["partial"]])

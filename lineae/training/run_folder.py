@@ -101,7 +101,7 @@ class Run:
 
     def read_setup(self) -> tuple[TrainConfig, ModelConfig, Row]:
         """The run's options, its network's config, and its manifest."""
-        require(self.state_file.exists(), f"{self.folder}: holds no run to resume")
+        require(self.state_file.exists(), f"{self.folder}: holds no run to resume; start it without --resume")
         manifest, stored = read_json(self.manifest_file), read_json(self.config_file)
         with wrap_errors(self.folder, "is damaged", KeyError):
             require(manifest["format"] <= RUN_FORMAT, NEWER_RELEASE)
@@ -122,7 +122,9 @@ class Run:
 
 # %% ../../nbs/training/12_run_folder.ipynb #a4e0e23e
 def refuse_used(folder: Path) -> None:
-    used = folder.exists() and (not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir()))
+    """A run that died before its first save has left only its options, and its folder is still free."""
+    left = {path for path in folder.iterdir() if not path.name.startswith(".")} if folder.is_dir() else set()
+    used = folder.is_file() or left - {Run(folder).config_file, Run(folder).manifest_file}
     require(not used, f"{folder}: is already used; continue that run with --resume, or choose a new folder")
 
 

@@ -16,9 +16,22 @@ from typing import Any, BinaryIO
 from urllib.request import urlopen
 
 from safetensors import safe_open
-from tqdm.auto import tqdm
 
-from ..core import ASSETS, PathLike, as_path, cached, fingerprint, read_json, require, sha256, unknown, wrap_errors
+from lineae.core import (
+    ASSETS,
+    PathLike,
+    as_path,
+    cache_entry,
+    cached,
+    fingerprint,
+    read_json,
+    require,
+    sha256,
+    unknown,
+    wrap_errors,
+    write_json,
+)
+from ..core.progress import progress
 
 # %% ../../nbs/weights/02_downloads.ipynb #43cde0da
 BUNDLED = ASSETS / "default.safetensors"
@@ -33,7 +46,7 @@ def manifest() -> dict[str, dict[str, Any]]:
 def _append(url: str, file: BinaryIO) -> None:
     with wrap_errors(url, "cannot be downloaded; check the connection"), urlopen(url, timeout=60) as reply:
         size, start = int(reply.headers.get("Content-Length", 0)) or None, file.tell()
-        with tqdm(total=size, desc=url.rpartition("/")[2], unit="B", unit_scale=True) as bar:
+        with progress(None, url.rpartition("/")[2], size, unit="B", unit_scale=True) as bar:
             while chunk := reply.read(1 << 18):
                 bar.update(file.write(chunk))
         require(size in (None, file.tell() - start), "the download was cut short; try again")
@@ -51,6 +64,15 @@ def _unpack(archive: Path, wanted: str) -> None:
     require(archive.with_name(wanted).exists(), f"the published archive holds no {wanted}; {advice}")
 
 
+def _compare_with_first(urls: list[str], checksum: str) -> None:
+    """Most publishers state no checksum. The first download's is recorded, and any later one must have it too."""
+    record = cache_entry("first_downloads", f"{fingerprint(urls)}.json")
+    if not record.exists():
+        write_json(record, {"urls": urls, "sha256": checksum})
+    changed = f"{urls[0]}: has changed since it was first downloaded; if you trust the new file, delete {record}"
+    require(read_json(record)["sha256"] == checksum, changed)
+
+
 def download(entry: Mapping[str, Any]) -> Path:
     """The cached path of a manifest entry's file."""
 
@@ -62,6 +84,7 @@ def download(entry: Mapping[str, Any]) -> Path:
                 _append(url, file)
         is_published = not entry.get("sha256") or sha256(target) == entry["sha256"]
         require(is_published, f"{entry['urls'][0]}: its SHA-256 is not the published one, so it was discarded")
+        _compare_with_first(entry["urls"], sha256(target))
         if is_archive:
             _unpack(target, entry["file"])
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ...core import Array, PathLike, as_path, atomic_folder, cached, fingerprint, require, unknown
+from ...core.progress import progress
 from ..dataset import evaluation_split
 from ..formats.layout import annotation_file, image_folder, write_coco
 from ..split import Labels, Record, Split
@@ -78,7 +78,7 @@ class Synthetic:
             return Record(path, (self.size, self.size), labels)
 
         with ThreadPoolExecutor(2) as pool:  # more threads only contend for Python's lock
-            records = tqdm(pool.map(save, range(self.count)), part, self.count, leave=False, delay=2, disable=None)
+            records = progress(pool.map(save, range(self.count)), part, self.count)
             split = Split.of(records, root, self.class_names, geometry=self.geometry)
         write_coco(split, annotation_file(root, part, self.geometry), folder)
 
