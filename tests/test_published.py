@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import lineae
-from lineae.core.variants import VARIANTS
+from lineae.core.variants import PUBLISHED, VARIANTS
 from lineae.models.network import assemble, fuse
 from lineae.training.recipes import resolve
 from lineae.weights.published import convert_tensors
@@ -20,7 +20,7 @@ def parity(formula, network, images, name):
     return formula.agreement(output.lines[0].numpy(), output.logits[0, :, 0].numpy(), formula.expected(name))
 
 
-@pytest.mark.parametrize("variant", [pytest.param(v, marks=[pytest.mark.slow] * (v in HUGE)) for v in VARIANTS])
+@pytest.mark.parametrize("variant", [pytest.param(v, marks=[pytest.mark.slow] * (v in HUGE)) for v in PUBLISHED])
 def test_network_matches_the_reference(variant, formula, tmp_path):
     formula.write_checkpoint(variant, path := tmp_path / "model.pth")
     detector = lineae.load(path, backend="torch", device="cpu", fuse=False)

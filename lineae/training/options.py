@@ -110,6 +110,7 @@ class LossOptions(Options):
     needs = _WHOLE_NETWORK
     class_loss_weight: Amount = option(1.0, "The weight of the classification loss.")
     line_loss_weight: Amount = option(5.0, "The weight of the L1 loss on the ends.")
+    full_weight_score: Positive = option(0.55, "A model's label counts fully from this score up, and less below it.")
     use_dn: bool = option(True, "Add denoising queries.", needs={"recipe": "published", "head": "query"})
 
 
