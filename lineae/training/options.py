@@ -79,7 +79,7 @@ class ScheduleOptions(Options):
 
     epochs: Count = option(20, "Passes over the training data.", Change.GROW, needs={"steps": False})
     steps: Count | None = option(None, "Optimiser steps, in place of epochs.", Change.GROW)
-    minutes: Amount = option(0.0, "A time budget, which the schedule fits itself to. 0 is off.")
+    minutes: Amount = option(0.0, "A time budget, which the schedule fits itself to. 0 is off.", Change.GROW)
     patience: Whole = option(0, "End early after so many validations without a gain. 0 is off.", needs=_VALIDATED)
     batch_size: Count = option(8, "Images in a batch, for each process.", name="batch_size_train", alias="batch_size")
     gradient_accumulation_steps: Count = option(1, "Batches whose gradients make one step.")

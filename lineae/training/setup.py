@@ -125,7 +125,7 @@ def new_setup(options: Row, changes: Row, ranks: Ranks) -> Setup:
     network, origin = start.network(model.updated(**changes))
     libraries = {"lineae": lineae.__version__} | versions("torch", "numpy", "opencv-python", "opencv-python-headless")
     machine = {"ranks": ranks.count, "hardware": hardware_name(str(ranks.device)), "versions": libraries}
-    manifest = {"data": data.record, "held_out": data.held_out, "start": origin, "given": sorted(changes)}
+    manifest = {"data": data.record, "held_out": data.held_out, "start": origin, "given": sorted(options | changes)}
     return _assembled(config, network, data, manifest | machine)
 
 # %% ../../nbs/training/20_setup.ipynb #b168ff11
@@ -141,6 +141,10 @@ def resumed_setup(run: Run, options: Row, changes: Row, ranks: Ranks) -> Setup:
     """For a run that goes on. Its weights are not yet loaded."""
     (stored, model, manifest), advice = run.read_setup(), "resume it as it was, or start a new one"
     reset = {name: one.default for name, one in stored.declared().items() if one.change is Change.EACH_CALL}
+    if "epochs" in options and not {"epochs", "steps"} & set(manifest.get("given", ["epochs"])):
+        # The plan chose the length, so the user's may be shorter than that, and is not to be cut short.
+        patience = stored.schedule.patience * ("patience" in manifest["given"])
+        stored = stored.updated(epochs=options["epochs"], patience=patience)
     with wrap_errors(run.folder, "cannot be resumed", LineaeError):
         refuse_changes(stored, options, (Change.RESUMING, Change.GROW, Change.MOVE, Change.EACH_CALL), advice)
         refuse_changes(model, changes, (), advice)

@@ -159,7 +159,12 @@ class TrainState:
         self.ranks.copy_from_first([*self.objective.buffers(), *self.network.buffers()])
         state = {"objective": self.objective.state_dict(), "average": self.average and self.network.state_dict()}
         state |= {"step": self.step, "names": self.sums.names, "sums": self.sums.values, "summed": self.summed}
-        state |= {"planned": self.planned, "total": self.total, "early_end": self.early_end, "seconds": self.seconds}
+        state |= {
+            "length": [self.planned, self.config.schedule.minutes],
+            "total": self.total,
+            "early_end": self.early_end,
+            "seconds": self.seconds,
+        }
         self.ranks.on_first(lambda: run.write_state(state | {"optimiser": self.optimiser.state()}))
 
     def restore(self, run: Run) -> None:
@@ -168,6 +173,7 @@ class TrainState:
             self.network.load_state_dict(state["average"])
         self.optimiser.restore(state["optimiser"])
         self.step, self.summed, self.seconds = state["step"], state["summed"], state.get("seconds", 0.0)
-        if state.get("planned") == self.planned:
+        self.total = self.planned = max(self.planned, self.step)
+        if state.get("length") == [self.planned, self.config.schedule.minutes]:
             self.total, self.early_end = state["total"], state["early_end"]
         self.sums = Logged(state["names"], state["sums"].to(self.ranks.device, copy=True))
