@@ -8,6 +8,7 @@ __all__ = ['DENOISED_LINES', 'Denoising', 'TeacherTargets', 'Batch', 'denoising_
 
 # %% ../../nbs/training/06_batches.ipynb #b7faae72
 import math
+import multiprocessing
 import signal
 import sys
 from collections import abc
@@ -226,7 +227,9 @@ def load_batches(batches: Batches, numbers: range, device: torch.device) -> abc.
     options: Row = {"num_workers": min(workers, len(numbers)), "pin_memory": on_gpu, "worker_init_fn": _start_worker}
     loader = DataLoader(_Guarded(batches), None, sampler=numbers, generator=torch.Generator(), **options)
     # A spawned worker would import the user's script, and so train again. It needs nothing from there.
-    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    script = sys.modules["__main__"]
+    if options["num_workers"] and multiprocessing.get_start_method() != "fork":
+        sys.modules["__main__"] = ModuleType("__main__")
     try:
         loaded = iter(loader)
     finally:

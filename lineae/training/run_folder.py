@@ -88,7 +88,10 @@ class Run:
         """How far the run has come, in words."""
         if not (log := self.log):
             return "before its first validation"
-        total = log[-1].get("epochs")
+        planned = (
+            read_json(self.manifest_file).get("epochs") if self.manifest_file.exists() else None
+        )  # before format 3
+        total = log[-1].get("epochs", planned)
         return f"epoch {log[-1]['epoch'] + 1}{f' of {total}' if total else ''}, step {log[-1]['step']}"
 
     def write_log(self, rows: Sequence[Row]) -> None:
