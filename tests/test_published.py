@@ -60,7 +60,7 @@ def dev_scores(detector, shared):
     return [report[metric] for report in reports for metric in ("sap5", "sap10", "sap15")]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", PUBLISHED)
 def test_published_recipe_has_the_published_settings(variant, shared):
     published = json.loads((shared / "parity/configs.json").read_text())[variant]
     ours = resolve({"recipe": "published"}, VARIANTS[variant], "backbone").flat()

@@ -47,7 +47,8 @@ class Stem(nn.Module):
         self.stem4 = ConvUnit(inner, outputs, 1, act())
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.pad(self.stem1(x), (0, 1, 0, 1))
+        # Older versions of ONNX Runtime fold a padding of exactly zero into the pooling, which then ignores it.
+        x = F.pad(self.stem1(x), (0, 1, 0, 1), value=1e-7 if torch.compiler.is_exporting() else 0)
         convolved = self.stem2b(F.pad(self.stem2a(x), (0, 1, 0, 1)))
         return self.stem4(self.stem3(torch.cat([F.max_pool2d(x, 2, stride=1), convolved], 1)))
 
