@@ -33,7 +33,7 @@ bundled: .venv/installed  ## make bundled PHOTOS=DIR trains the bundled model fu
 	@test -n "$(PHOTOS)" || { echo "name the labelled photographs: make bundled PHOTOS=DIR"; exit 1; }
 	until test -e "$(RUN)/run_complete.json"; do \
 		$(BIN)/lineae train --config recipes/bundled.toml --output "$(RUN)" \
-			--data "$(PHOTOS)" synth:scenes:400 synth:drawings:400:640 $(ARGS) || exit; \
+			--data "$(PHOTOS)" synth:figures:1800 synth:outdoors:200 synth:scenes:250 $(ARGS) || exit; \
 	done
 
 .venv/installed: settings.ini constraints.txt

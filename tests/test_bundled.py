@@ -17,7 +17,7 @@ from lineae.geometry.segments import lengths, nearest, project
 from lineae.weights.downloads import BUNDLED
 
 RECIPE = Path(__file__).parent.parent / "recipes/bundled.toml"
-SCORES = {384: (60.0, 27.3), 512: (64.3, 29.8), 640: (66.2, 30.0), 768: (65.2, 29.4)}
+SCORES = {384: (59.6, 28.0), 512: (64.6, 30.0), 640: (66.1, 30.6), 768: (65.8, 30.0)}
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,8 @@ def sap10(detector, images):
     """Of pairs of an image and its true lines in pixels."""
     matches = []
     for rgb, truth in images:
-        found, scale = detector.predict(rgb, threshold=0, refine=False), np.array(rgb.shape[1::-1] * 2)
-        matches.append(match(found.xyxy / scale, found.scores, truth / scale))
+        found = next(detector.detect([rgb]))
+        matches.append(match(found.lines, found.scores, truth / np.array(rgb.shape[1::-1] * 2)))
     return SapEvaluator(matches).sap()
 
 
@@ -83,11 +83,11 @@ def test_scores_on_turned_photographs(detector, shared):
         sap10(detector, (turned(*split.sample(n), angles[n % len(angles)]) for n in range(len(split))))
         for angles in ([0], [30, 45, 60, -30, -45, -60])
     ]
-    assert scores == pytest.approx([61.5, 55.4], abs=0.5)
+    assert scores == pytest.approx([62.0, 57.0], abs=0.5)
 
 
 def test_score_on_plain_drawings(detector):
-    assert sap10(detector, map(random_drawing, range(100, 200))) == pytest.approx(95.1, abs=0.7)
+    assert sap10(detector, map(random_drawing, range(100, 200))) == pytest.approx(98.2, abs=0.7)
 
 
 def test_a_stroke_is_found_at_every_angle(detector):
@@ -104,10 +104,20 @@ def test_lines_are_placed_to_hundredths_of_a_pixel(detector, shared):
     assert york["repeatability"] > 90 and york["repeat_px"] < 0.055 and york["refined_sap10"] > york["sap10"] - 0.2
 
 
-def test_tall_tables_are_found(detector, shared):
-    tall = [record for record in evaluation_split(shared / "data/line_art") if record.path.stem.startswith("tall")]
-    found = sum(length_near(record.labels.lines, detector.predict(record.path).xyxy) for record in tall)
-    assert found > 0.95 * sum(lengths(record.labels.lines).sum() for record in tall)
+@pytest.mark.parametrize("family", ["grid", "table", "tall", "plan", "strokes", "staves"])
+def test_line_art_is_found_once(family, detector, shared):
+    records = [record for record in evaluation_split(shared / "data/line_art") if record.path.stem.startswith(family)]
+    pairs = [(record.labels.lines, detector.predict(record.path).xyxy) for record in records]
+    found, drawn = (sum(length_near(*pair[::way]) for pair in pairs) for way in (1, -1))
+    true, predicted = (sum(lengths(pair[side]).sum() for pair in pairs) for side in (0, 1))
+    assert found > 0.95 * true and drawn > 0.97 * predicted and drawn < 1.05 * found
+
+
+def test_every_rule_of_graph_paper_is_found(detector):
+    rules = [[x, 0, x, 479] for x in range(12, 640, 24)] + [[0, y, 639, y] for y in range(12, 480, 24)]
+    paper, truth = on_paper(rules, 640, 480, thickness=1)
+    found = detector.predict(paper)
+    assert len(found) == len(truth) and length_near(truth, found.xyxy) > 0.98 * lengths(truth).sum()
 
 
 def test_a_long_line_keeps_its_ends_in_tiles(detector):
@@ -152,7 +162,7 @@ def test_the_command_straightens_and_writes_vectors(command, tmp_path):
 
 
 def test_the_recipe_runs_in_parts(command, tmp_path):
-    words = ["train", "--config", RECIPE, "--data", "synth:scenes:2:128", "synth:drawings:2:128", "--output", "run"]
+    words = ["train", "--config", RECIPE, "--data", "synth:scenes:2:128", "synth:figures:2:128", "--output", "run"]
     words += ["--device", "cpu", "--part-minutes", 1e-9, "--options", "steps=2", "batch_size=2"]
     for finished in (False, True):
         command(*words, "multi_scale_sides=[96,128]")

@@ -45,11 +45,11 @@ def _tiled(detect: Detect, rgb: Array, boxes: list[Box], threshold: float, input
         piece = in_pixels(found, min(threshold, JOINED_SCORE), right - left, bottom - top)
         pieces.append(piece._replace(lines=piece.lines + np.array([left, top] * 2, np.float32)))
     found = join([piece.select(piece.scores >= JOINED_SCORE) for piece in pieces], boxes, precision=3 / input_side)
-    found = without_overlaps(found, 1.5 * max(1, tile / input_side))
+    found = without_overlaps(found, overlap := 1.5 * max(1, tile / input_side))
     if guided:
         whole = in_pixels(next(detect([rgb])), JOINED_SCORE, width, height)
         guides, pixel = whole.select(lengths(whole.lines) > tile), max(width, height) / input_side
-        found = bridge(found, guides, reach=6 * pixel, tolerance=3 * tile / input_side)
+        found = without_overlaps(bridge(found, guides, reach=6 * pixel, tolerance=3 * tile / input_side), overlap)
     faint = (piece.select(piece.scores < JOINED_SCORE) for piece in pieces)
     found = Detections(*map(np.concatenate, zip(found, *faint)))
     return found.select(np.argsort(-found.scores, kind="stable")[: np.count_nonzero(found.scores >= threshold)])
