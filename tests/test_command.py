@@ -37,7 +37,7 @@ def test_a_folder_of_awkward_files(command, tmp_path):
     photo.save(folder / "plain.png")
     photo.rotate(90, expand=True).save(folder / "phone.PNG", exif=sideways)
     photo.convert("CMYK").save(folder / "print é.tif")
-    (folder / "half.jpg").write_bytes(lineae.SAMPLE.read_bytes()[:90_000])
+    (folder / "half.jpg").write_bytes(lineae.SAMPLE.read_bytes()[:30_000])
     (folder / "notes.txt").write_text("not an image")
 
     done = command("predict", folder, "--json", "out.jsonl", "--output", "drawn", code=1)

@@ -281,9 +281,10 @@ def test_an_evaluation_prints_as_a_table(detector, data, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     report = lineae.evaluate(detector, {"<mine>": data}, plot="~/pr.png", render_dir="~/renders")
-    head, row, precision, _, remark = (text.split() for text in repr(report).splitlines())
+    head, row, counts, _, precision, _, remark, worst = (text.split() for text in repr(report).splitlines())
     assert head[:5] == ["data", "split", "images", "sap5", "sap10"] and str(report) == repr(report)
     assert row[:5] == ["<mine>", "val", "2", f"{report['sap5']:.2f}", f"{report['sap10']:.2f}"] and "nothing" in remark
+    assert {"precision", "recall", "f1", "count_error"} < set(counts) and "worst" in worst
     assert {"placement_px", "repeatability"} < set(precision) and 0 < report["placement_px"] < 1
     assert "<td>&lt;mine&gt;</td><td>val</td>" in report._repr_html_()
     assert json.loads(json.dumps(report)) == report and report["datasets"]["<mine>"]["pictures"] == 2

@@ -174,7 +174,7 @@ def stand_ins(tmp_path_factory):
 
 def check_the_onnx_recipe(names):
     """The recipe of the page on deployment finds what lineae finds."""
-    expected = lineae.load("mine.onnx").predict("room.jpg", threshold=0, max_lines=20)
+    expected = lineae.load("runs/mine", backend="torch", nms_pixels=0).predict("room.jpg", 0, 20, refine=False)
     best = np.argsort(-names["scores"])[:20]
     np.testing.assert_allclose(names["scores"][best], expected.scores, atol=1e-3)
     inside = ((expected.xyxy > 1) & (expected.xyxy < [159, 119] * 2)).all(1)  # lineae cuts lines at the border

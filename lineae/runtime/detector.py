@@ -243,6 +243,9 @@ def _lines_in(detector: Detector, frames: list[Frame], selection: Selection) -> 
         (height, width), (xyxy, scores, classes) = frame.rgb.shape[:2], selected(detector, frame.rgb, found, selection)
         if detector.config.inference.refine if selection.refine is None else selection.refine:
             xyxy = refined(detector, frame.rgb, xyxy, selection.tile)
+            if selection.tile:  # a piece of a long line may have lain too far beside it to be known for a duplicate
+                seen, least = seen_size(detector, frame.rgb, selection.tile), selection.thresholds(detector.config)
+                xyxy, scores, classes = chosen(Detections(xyxy, scores, classes), seen, detector.config, least)
         source = None if frame.source is None else str(frame.source)
         image = frame.source.absolute() if isinstance(frame.source, Path) and frame.index is None else frame.rgb
         yield Lines(

@@ -27,13 +27,12 @@ def plan_input(splits: Sequence[Split], model: ModelConfig) -> Row:
     tile = 32 * round(max(own, own * np.quantile(pixels, 0.25) / 16) / 32)
     if short * own < 8 and tile < 0.7 * np.median(sides) and model.geometry == "line":
         return {"input_size": (32 * round(own / 32),) * 2, "tile": tile}
-    side = np.clip(32 / short, 0.7 * own, own)
-    return {"input_size": [32 * max(1, round(side * aspect**power / 32)) for power in (-0.5, 0.5)], "tile": 0}
+    return {"input_size": [32 * max(1, round(own * aspect**power / 32)) for power in (-0.5, 0.5)], "tile": 0}
 
 # %% ../../nbs/training/19_planning.ipynb #1db814c9
 def plan_queries(splits: Sequence[Split], model: ModelConfig) -> Row:
     most = max(np.diff(split.starts).max().item() for split in splits)
-    wanted = min(max(200, 50 * math.ceil(4 * most / 50)), model.inference.num_queries)
+    wanted = min(max(200, 50 * math.ceil(8 * most / 50)), model.inference.num_queries)
     return {"num_queries": wanted} if model.decoder.head == "query" else {}
 
 # %% ../../nbs/training/19_planning.ipynb #2f8b1d58

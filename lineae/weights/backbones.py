@@ -27,6 +27,9 @@ _CUT_FROM_B0 = ("hgnetv2_atto", "hgnetv2_femto", "hgnetv2_pico")
 
 def find_backbone(backbone: str) -> Path:
     """The file of pretrained weights for a backbone."""
+    require(
+        backbone != "lite", "there are no pretrained weights for lite; start from random ones with pretrained=False"
+    )
     entry = manifest()["backbones"]["hgnetv2_b0" if backbone in _CUT_FROM_B0 else backbone]
     if (local := FOLDER / entry["file"]).is_file():
         is_published = entry.get("sha256") in (None, sha256(local))
