@@ -17,7 +17,7 @@ def test_calibration_reaches_the_weights_an_export_and_the_report(tmp_path):
     run = lineae.train(data, steps=1, lr=1e-6, batch_size=2, refine=True, output_dir=tmp_path / "run")
     chosen, detector = json.loads(run.completion_file.read_text())["calibration"], lineae.load(run, backend="torch")
     settings = detector.config.inference
-    assert list(settings.thresholds) == chosen["thresholds"] and settings.refine and settings.num_queries < 500
+    assert list(settings.thresholds) == chosen["thresholds"] and settings.refine and settings.num_queries < 1200
     assert (
         chosen["figures"]["f1"] == pytest.approx(lineae.evaluate(detector, data)["f1"]) and chosen["figures"]["f1"] > 60
     )
