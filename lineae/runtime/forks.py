@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'no_fork', 'PerProcess']
 
-# %% ../../nbs/runtime/02_forks.ipynb #4f678564
+# %% ../../nbs/runtime/02_forks.ipynb #8c93fff3
 import ctypes
 import os
 import sys
@@ -14,6 +14,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, Generic, TypeVar
 from weakref import WeakSet
+
+from ..io.images import cv2
 
 # %% ../../nbs/runtime/02_forks.ipynb #4c563684
 T = TypeVar("T")
@@ -45,7 +47,7 @@ class PerProcess(Generic[T]):
             self.made.append(self.make())
         return self.made[0]
 
-# %% ../../nbs/runtime/02_forks.ipynb #bb8b6b11
+# %% ../../nbs/runtime/02_forks.ipynb #fd4a02b1
 _held = ExitStack()
 
 
@@ -58,6 +60,8 @@ def _before_fork() -> None:
     _held.enter_context(_joining)
     for lock in list(_thread_locks):
         _held.enter_context(lock)
+    _held.callback(cv2.setNumThreads, cv2.getNumThreads())
+    cv2.setNumThreads(1)
     if end_threads := _end_openmp_threads():
         end_threads(1)  # omp_pause_soft, which keeps OpenMP's settings
 
