@@ -161,7 +161,7 @@ class RunOptions(Options):
     save_half: bool = _free(False, "Write weights files in FP16. The state for resuming stays exact.")
     save_checkpoint_interval: Whole = _free(0, "Also keep the weights of every so many epochs. 0 is off.")
 
-# %% ../../nbs/training/00_options.ipynb #3cf0d5ec
+# %% ../../nbs/training/00_options.ipynb #212c6b8d
 _ANCHORED, _CACHED = {"distill_matching_mode": "gt_anchored"}, {"distill_teacher_cache_dir": True}
 
 
@@ -171,6 +171,7 @@ class DistillOptions(Options):
 
     prefix, needs = "distill_", {"stage": "detector", "head": "query", "distill_teacher_checkpoint": True}
     teacher_checkpoint: str | None = _input(None, "The teacher: any model that loads in torch.")
+    unlabelled: str | None = _input(None, "A folder of images without labels, for the teacher to label.")
     allow_unqualified_teacher: bool = option(False, "Take a teacher that has not passed `lineae study qualify`.")
     weight: Amount | None = option(None, "The weight of all distillation losses; by default 1. 0 turns them off.")
     matching_mode: Literal["gt_anchored", "independent"] = option(

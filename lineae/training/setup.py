@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Setup', 'objective_class', 'new_setup', 'resumed_setup']
 
-# %% ../../nbs/training/20_setup.ipynb #ba060d7d
+# %% ../../nbs/training/20_setup.ipynb #8faccdc1
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -27,7 +27,7 @@ from ..models.network import Network
 from ..runtime.backends.torch_backend import has_bf16
 from ..runtime.devices import cpu_facts, hardware_name, versions
 from .batches import cell_count
-from .datasets import TrainingData, gather, hold_out_again, read_data
+from .datasets import TrainingData, class_names, gather, hold_out_again, read_data
 from .distillation import Distillation
 from .distributed import Ranks
 from .logger import say
@@ -39,6 +39,7 @@ from .recipes import resolve
 from .reranking import Quality
 from .run_folder import Run
 from .start import Start
+from .unlabelled import taught_data
 from ..weights.downloads import locate
 
 # %% ../../nbs/training/20_setup.ipynb #ccd7e3ea
@@ -79,7 +80,7 @@ def _assembled(config: TrainConfig, network: Network, data: TrainingData, manife
     require(manifest.setdefault("teacher_sha256", teacher) == teacher, "the teacher has changed since the run began")
     return Setup(config, objective, data.training, validation, validation.get(chosen), manifest)
 
-# %% ../../nbs/training/20_setup.ipynb #7cfeebf2
+# %% ../../nbs/training/20_setup.ipynb #f6c9de6a
 def _uses_amp(wanted: bool | None, device: torch.device) -> bool:
     able = has_bf16(str(device)) if device.type == "cuda" else "avx512_bf16" in cpu_facts().get("flags", "")
     require(able or not wanted or device.type == "cpu", "this GPU has no BF16, which amp uses; leave amp out")
@@ -87,7 +88,13 @@ def _uses_amp(wanted: bool | None, device: torch.device) -> bool:
 
 
 def _read(config: TrainConfig, model: ModelConfig, ranks: Ranks) -> dict[str, DataSet]:
-    return read_data(config.data, say if ranks.rank == 0 else lambda message: None, geometry_named(model.geometry))
+    found = read_data(config.data, say if ranks.rank == 0 else lambda message: None, geometry_named(model.geometry))
+    if config.distill.unlabelled:
+        names = class_names(
+            [one.splits["train"] for one in found.values() if "train" in one.splits], _generated(config)
+        )
+        found["unlabelled (model-labelled)"] = taught_data(config.distill, names, str(ranks.device))
+    return found
 
 
 def _generated(config: TrainConfig) -> list[Synthetic]:
