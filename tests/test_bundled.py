@@ -1,6 +1,9 @@
 """The bundled model does what its card says, and its recipe runs."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import cv2
@@ -9,11 +12,14 @@ import pytest
 from safetensors.numpy import load_file
 
 import lineae
+from lineae.core import sha256
 from lineae.data.augment import warp
 from lineae.data.dataset import evaluation_split
 from lineae.evaluation.measures import length_near
 from lineae.evaluation.metrics import SapEvaluator, match
 from lineae.geometry.segments import lengths, nearest, project
+from lineae.runtime.agreement import agreement, sample_images
+from lineae.runtime.prebuilt import prebuilt_file
 from lineae.weights.downloads import BUNDLED
 
 RECIPE = Path(__file__).parent.parent / "recipes/bundled.toml"
@@ -64,6 +70,22 @@ def random_drawing(seed):
             lines += [[x1, y1, x2, y1], [x2, y1, x2, y2], [x1, y2, x2, y2], [x1, y1, x1, y2]]
     lines += [rng.uniform(0.05, 0.95, 4) * [width, height, width, height] for _ in range(rng.integers(1, 6))]
     return on_paper(lines, width, height, int(thickness), smooth=seed % 2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_prebuilt_graphs_are_current(precision):
+    """If not, run scripts/prebuild.py."""
+    assert prebuilt_file(sha256(BUNDLED), precision).exists()
+    exact, prebuilt = lineae.load(device="cpu", fuse=False), lineae.load(device="cpu", precision=precision)
+    share = agreement(exact.detect(sample_images()), prebuilt.detect(sample_images()), exact.input_size, precision)
+    assert share > {"fp32": 0.99, "bf16": 0.9}[precision]
+
+
+def test_the_first_prediction_needs_no_torch(tmp_path):
+    program = (
+        "import sys, lineae; assert lineae.load(device='cpu').predict(lineae.SAMPLE); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"LINEAE_CACHE": str(tmp_path)}, check=True)
 
 
 def test_it_is_small(detector):

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import lineae
 from lineae.training.distributed import Ranks
 from lineae.training.options import sort_options
 from lineae.training.setup import new_setup
@@ -98,5 +99,23 @@ def test_graphs_go_with_their_run():
         graph = weakref.ref(next(iter(state.backward.recordings.values()))[1].graph)
         del state
         assert graph() is None
+    finally:
+        gc.enable()
+
+
+def test_a_whole_run_leaves_no_graph(monkeypatch, tmp_path):
+    graphs, start = weakref.WeakSet(), TrainState.__init__
+
+    def graphed(state, *arguments):
+        start(state, *arguments)
+        state.graphed = state.batches.padded = True
+
+    monkeypatch.setattr(TrainState, "__init__", graphed)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_: graphs.add(graph) or graph)
+    gc.disable()
+    try:
+        options = {"input_size": 64, "batch_size": 1, "steps": 3, "amp": False, "device": "cpu"} | NEW | TAUGHT
+        lineae.train("synth:objects:3:64", output_dir=tmp_path, num_queries=300, **options)
+        assert StandInGraph.replays and not graphs
     finally:
         gc.enable()

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -22,6 +23,7 @@ import torch
 import lineae
 from lineae.core import ASSETS
 from lineae.data.synthetic import synthesise
+from lineae.io.images import read_image, write_image
 from lineae.runtime import runners
 from lineae.weights.downloads import BUNDLED
 from lineae.weights.store import read_network, save_weights
@@ -102,6 +104,30 @@ def test_a_detector_is_copied_and_sent_to_a_new_process(detector):
     with get_context("spawn").Pool(1) as pool:
         lines = pool.apply_async(loaded.predict, (lineae.SAMPLE, 0, 10)).get(timeout=300)
     assert same(lines.xyxy, best(detector)[:, :4])
+
+
+def test_a_long_stream_keeps_its_order_and_its_results_before_an_error(tmp_path):
+    """Past its first frames, two are worked on at a time."""
+    loaded, photo = lineae.load(threads=2, **GRAPH), read_image(lineae.SAMPLE)
+    for number in range(61):
+        write_image(tmp_path / f"{number:02}.bmp", photo[number : number + 100, 2 * number : 2 * number + 140])
+    (tmp_path / "61.bmp").write_bytes(b"")
+    results = []
+    with pytest.raises(lineae.LineaeError, match=r"61\.bmp"):
+        results.extend(loaded.stream(tmp_path, threshold=0, max_lines=5))
+    assert [Path(lines.source).stem for lines in results] == [f"{number:02}" for number in range(61)]
+    assert all(same(lines.xyxy, loaded.predict(lines.source, 0, 5).xyxy) for lines in results)
+    assert loaded.backend != "openvino" or "_halves" in vars(loaded)
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnxruntime", "auto"])
+def test_one_thread_is_all_that_computes(backend):
+    loaded, photo = lineae.load(backend=backend, threads=1, **GRAPH), np.zeros((96, 128, 3), np.uint8)
+    list(loaded.detect([photo]))
+    process, thread = time.process_time(), time.thread_time()
+    for _ in range(20):
+        list(loaded.detect([photo]))
+    assert time.thread_time() - thread > 0.9 * (time.process_time() - process)
 
 
 def test_a_second_load_needs_no_torch():

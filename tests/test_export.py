@@ -16,8 +16,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx import TensorProto
 
 import lineae
+from lineae.core import sha256
 from lineae.core.variants import VARIANTS
 from lineae.data.synthetic import synthesise
 from lineae.deployment import exporting
@@ -28,6 +30,7 @@ from lineae.runtime import loading, runners
 from lineae.runtime.agreement import agreement, sample_images
 from lineae.runtime.backends import tensorrt_backend
 from lineae.runtime.interface import inspect_onnx
+from lineae.runtime.prebuilt import prebuilt_file
 from lineae.weights.downloads import BUNDLED
 from lineae.weights.store import read_network, save_weights
 
@@ -107,7 +110,7 @@ def shifted(path, output, amount):
 def test_a_shifted_export_is_refused(precision, output, amount, exported, monkeypatch, tmp_path):
     wrong = shifted(exported, output, amount)
     monkeypatch.setattr(exporting, "write_onnx", lambda _, path, batch: onnx.save(wrong, path))
-    monkeypatch.setattr(exporting, "_quantise", lambda *_: None)
+    monkeypatch.setattr(exporting, "quantise", lambda *_, signed: None)
     data = synthesise("scenes", tmp_path / "data", count=1, val_count=1, size=256) if precision == "int8" else None
     (path := tmp_path / "model.onnx").write_text("an earlier export")
     with pytest.raises(lineae.LineaeError, match="finds only"):
@@ -190,6 +193,7 @@ def test_lower_precisions_keep_the_score(precision, command, shared, tmp_path):
 def test_an_official_dinov3_takes_bf16_unless_shown_safe(tmp_path):
     report = lineae.export(untrained("l", tmp_path), tmp_path / "l.onnx", precision="fp16", input_size=64)
     assert report["precision"] == "fp16+bf16"
+    assert_tensorrt_takes(tmp_path / "l.onnx")
 
 
 @pytest.mark.slow
@@ -267,3 +271,44 @@ def test_an_engine_needs_its_own_metadata(tensorrt, exported, tmp_path):
     assert agrees_with_torch(detector) and agrees_with_torch(pickle.loads(pickle.dumps(detector)))
     with pytest.raises(lineae.LineaeError, match=r"needs the m\.engine\.json"):
         lineae.load(path, backend="tensorrt")
+
+
+def test_a_published_file_takes_half_precision_on_tensorrt(tensorrt, exported, tmp_path):
+    model = onnx.load(exported)
+    del model.metadata_props[:]
+    onnx.save(model, path := tmp_path / "lineae_n_1x3x256x320_1200.onnx")
+    for precision, wanted in (("auto", "fp16"), ("fp32", "fp32")):
+        detector = lineae.load(path, backend="tensorrt", precision=precision)
+        assert detector.precision == wanted
+        assert agreement(torch_detections(), detector.detect(sample_images()), SIZE, wanted) > 0.9
+        if wanted == "fp16":
+            parsed = onnx.load(tensorrt.OnnxParser().parse_from_file.call_args[0][0]).graph
+            halved = sum(
+                len(tensor.raw_data) for tensor in parsed.initializer if tensor.data_type == TensorProto.FLOAT16
+            )
+            assert halved > 0.8 * sum(len(tensor.raw_data) for tensor in parsed.initializer)
+
+
+def test_a_backbone_gets_bf16_only_where_the_runtime_has_it(monkeypatch):
+    for ampere, backend, wanted in [(True, "tensorrt", True), (False, "tensorrt", False), (True, "onnxruntime", False)]:
+        monkeypatch.setattr(runners, "gpu_has_bf16", lambda _, ampere=ampere: ampere)
+        assert runners._has_bf16(runners.LoadOptions(backend, "cuda:0")) == wanted
+
+
+# What TensorRT 10.1's ONNX parser takes in FP32, FP16 and BF16 alike, by its table of operators.
+TENSORRT = """Abs Add ArgMax AveragePool Cast Clip Concat Conv ConvTranspose Div Erf Exp Expand Gather GatherElements
+    GatherND Gelu Gemm Greater InstanceNormalization LayerNormalization Log MatMul Max MaxPool Min Mul Neg Pad Pow
+    Reciprocal ReduceMax ReduceMean ReduceSum Relu Reshape Resize ScatterElements Shape Sigmoid Sin Slice Softmax Split
+    Sqrt Squeeze Sub TopK Transpose Unsqueeze Where"""
+
+
+def assert_tensorrt_takes(path):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    assert {node.op_type for node in graph.node} - set(TENSORRT.split()) == {"GridSample"}
+    assert {types[node.input[0]] for node in graph.node if node.op_type == "GridSample"} == {TensorProto.FLOAT}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_tensorrt_has_our_operators(precision):
+    assert_tensorrt_takes(prebuilt_file(sha256(BUNDLED), precision))

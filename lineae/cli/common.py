@@ -79,7 +79,7 @@ class Parser(argparse.ArgumentParser):
             details = {"action": argparse.BooleanOptionalAction} if one.allowed == "true or false" else details
             self.flag(f"{names} {one.alias}", one.about, **details)
 
-# %% ../../nbs/cli/00_common.ipynb #72de226e
+# %% ../../nbs/cli/00_common.ipynb #4577242c
 _SETTINGS = "num_queries", "pool_duplicates", "quality_exponent", "flow_steps", "flow_solver", "flow_seed"
 _PROVIDERS = {"cpu": "onnxruntime", "cuda": "onnxruntime", "tensorrt": "onnxruntime-tensorrt"}
 MODEL_HELP = "A .safetensors, .pth, .onnx or .engine file, a run folder or a name; by default the bundled model."
@@ -90,14 +90,16 @@ def add_model_flags(parser: Parser, **model_details: Any) -> None:
     from lineae.runtime.loading import load
 
     parser.flag("model checkpoint", MODEL_HELP, **model_details)
-    parser.parameters(load, "variant", "device", "backend", "precision tensorrt_precision", "batch_size")
+    parser.parameters(load, "variant", "device", "backend", "precision tensorrt_precision", "batch_size", "threads")
     parser.flag("execution_provider", "Run on ONNX Runtime with this provider.", choices=_PROVIDERS)
     parser.options(InferenceOptions, "input_size spatial_size", *_SETTINGS)
 
 
 def load_options(flags: Flags) -> Row:
     """The arguments for `load`."""
-    options = given(flags, "device", "backend", "precision", "variant", "batch_size", "input_size", *_SETTINGS)
+    options = given(
+        flags, "device", "backend", "precision", "variant", "batch_size", "threads", "input_size", *_SETTINGS
+    )
     if provider := flags.execution_provider:
         require(not flags.backend, "--execution-provider names a back end; leave --backend out")
         options = {"backend": _PROVIDERS[provider], "device": "cpu" if provider == "cpu" else "cuda"} | options

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fits_fp16', 'export']
 
-# %% ../../nbs/deployment/00_exporting.ipynb #07c6555e
+# %% ../../nbs/deployment/00_exporting.ipynb #9d8fa596
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -15,11 +15,9 @@ import numpy as np
 import torch
 
 from ..core import Array, PathLike, Row, as_path, require, sha256, unknown, wrap_errors
-from ..core.config import to_metadata
 from ..data.dataset import read_split
 from ..data.split import Split
 from ..evaluation.scoring import detect_in, images_to_score, metric_for, score, truth_for
-from ..io.images import resize
 from ..models.network import Network, has_wide_range
 from ..runtime.agreement import TOLERANCES, agreement, require_agreement, sample_images
 from ..runtime.detector import Detector
@@ -32,8 +30,9 @@ from lineae.runtime.interface import (
     check_variant,
     inspect_onnx,
 )
-from ..runtime.onnx_graph import quiet, write_onnx
+from ..runtime.onnx_graph import write_onnx
 from ..runtime.pipelines import PixelPipeline, ReferencePipeline, for_inference, reconfigure, safe_precision
+from ..runtime.quantisation import quantise
 from ..runtime.runners import Graph, LoadOptions, Runner, cpu_runner, torch_runner, write_engine
 from ..runtime.snapshots import Snapshot
 from ..weights.downloads import locate
@@ -57,30 +56,6 @@ def fits_fp16(network: Network, images: Iterable[Array]) -> bool:
         list(_exact_runner(network)(images))
     return bool(peaks) and max(peaks) < torch.finfo(torch.float16).max / 4
 
-# %% ../../nbs/deployment/00_exporting.ipynb #7b2ad7dd
-def _quantise(path: Path, images: list[Array]) -> None:
-    import onnx
-    from onnxruntime import quantization
-
-    interface, _, data_files = inspect_onnx(path)
-    require(not data_files, "a model above 2 GiB cannot be calibrated; export it in bf16")
-    size, batch = interface.config.inference.input_size, interface.batch or 1
-    feeds = (interface.feeds(np.stack([resize(rgb, *size)] * batch)) for rgb in images)
-
-    class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> dict[str, Array] | None:
-            return next(feeds, None)
-
-    stem = [node.name for node in onnx.load(path).graph.node if node.op_type == "Conv"][:5]
-    extra: Row = {"ActivationSymmetric": True, "QuantizeBias": False, "CalibMovingAverage": True}
-    extra["OpTypesToExcludeOutputQuantization"] = ["Conv"]
-    options = {"op_types_to_quantize": ["Conv"], "nodes_to_exclude": stem, "per_channel": True, "extra_options": extra}
-    with quiet():
-        quantization.quantize_static(path, path, Calibration(), **options)
-    model = onnx.load(path)
-    onnx.helper.set_model_props(model, to_metadata(interface.config))
-    onnx.save(model, path)
-
 # %% ../../nbs/deployment/00_exporting.ipynb #f93f43c1
 def _spread(split: Split, count: int) -> list[Array]:
     return [split.image(index) for index in np.unique(np.linspace(0, len(split) - 1, count).astype(int))]
@@ -102,7 +77,7 @@ def _check(expected: list[Detections], runner: Runner, split: Split | None, prec
     require(before - after <= max_drop, f"{loss}; try a higher precision, or accept the loss with --max-sap-drop")
     return {"agreement": share, f"torch_{metric}": before, metric: after}
 
-# %% ../../nbs/deployment/00_exporting.ipynb #5e4a7838
+# %% ../../nbs/deployment/00_exporting.ipynb #bac4b45f
 def export(
     model: Detector | PathLike | None,
     output: PathLike,
@@ -171,7 +146,7 @@ def export(
             onnx_file = Path(elsewhere) / "model.onnx" if is_engine else draft
             write_onnx(pipeline, onnx_file, batch_size)
             if data and truth and precision == "int8":
-                _quantise(onnx_file, _spread(read_split(data, "train") or truth, 64))
+                quantise(onnx_file, _spread(read_split(data, "train") or truth, 64), signed=True)
             graph = Graph(lambda: nullcontext(onnx_file), *inspect_onnx(onnx_file)[:2])
             runner = write_engine(graph, draft, device, batch_size or 1) if is_engine else cpu_runner(graph)
             # What was asked for sets the tolerance, so that an FP32 export cannot pass as a lower precision.

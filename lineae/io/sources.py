@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MEDIA_SUFFIXES', 'Item', 'Source', 'T', 'expand', 'Frame', 'may_be_live', 'is_video', 'read_frames', 'count_frames',
-           'prefetch']
+           'prefetch', 'in_parallel']
 
 # %% ../../nbs/io/04_sources.ipynb #imp00000
 import glob
@@ -59,7 +59,7 @@ def expand(source: Source) -> Iterator[Item]:
     else:
         raise LineaeError(f"{source}: no such file or folder, and no image or video matches it as a pattern")
 
-# %% ../../nbs/io/04_sources.ipynb #0da8406b
+# %% ../../nbs/io/04_sources.ipynb #2a652da4
 @dataclass(frozen=True)
 class Frame:
     """One image of a stream."""
@@ -115,3 +115,24 @@ def prefetch(items: Iterable[T], depth: int = 4) -> Iterator[T]:
             yield item
     finally:
         worker.shutdown(cancel_futures=True)
+
+# %% ../../nbs/io/04_sources.ipynb #8c5de6a1
+def _submitted(workers: ThreadPoolExecutor, jobs: Iterable[Callable[[], T]]) -> Iterator[Future[T]]:
+    try:
+        yield from map(workers.submit, jobs)
+    except LineaeError as error:
+        (failed := Future[T]()).set_exception(error)
+        yield failed
+
+
+def in_parallel(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
+    """What each job returns. Only one more job than there are `threads` is taken in advance."""
+    workers, pending = ThreadPoolExecutor(threads), deque[Future[T]]()
+    try:
+        for future in _submitted(workers, jobs):
+            pending.append(future)
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    finally:
+        workers.shutdown(cancel_futures=True)

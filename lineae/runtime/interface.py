@@ -147,11 +147,12 @@ def recognise(name: str, shapes: Shapes, metadata: Mapping[str, str], variant: s
             config = replace(config, variant="linea")
     return Interface(config, style, shapes["pictures" if style == "pixels" else "images"][0])
 
-# %% ../../nbs/runtime/00_interface.ipynb #067461a4
+# %% ../../nbs/runtime/00_interface.ipynb #94fe7e45
 class OnnxFacts(NamedTuple):
     interface: Interface
     precision: str  # the lowest among its weights
     data_files: list[str]  # the names of the files beside it that hold its weights
+    is_ours: bool
 
 
 def engine_metadata_file(engine: Path) -> Path:
@@ -170,13 +171,13 @@ def inspect_onnx(path: Path, variant: str | None = None) -> OnnxFacts:
             for value in (*graph.input, *graph.output)
             if value.name not in stored
         }
-        interface = recognise(path.name, shapes, {entry.key: entry.value for entry in model.metadata_props}, variant)
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        interface = recognise(path.name, shapes, metadata, variant)
         beside = {e.value for tensor in graph.initializer for e in tensor.external_data if e.key == "location"}
         require(
             all(Path(name).name == name for name in beside), "keeps its weights in another folder; put them beside it"
         )
         types, kinds = {tensor.data_type for tensor in graph.initializer}, onnx.TensorProto
         lower = {kinds.BFLOAT16: "bf16", kinds.FLOAT16: "fp16", kinds.INT8: "int8"}
-        return OnnxFacts(
-            interface, next((name for kind, name in lower.items() if kind in types), "fp32"), sorted(beside)
-        )
+        precision = next((name for kind, name in lower.items() if kind in types), "fp32")
+        return OnnxFacts(interface, precision, sorted(beside), "lineae_format" in metadata)

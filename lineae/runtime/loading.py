@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BACKENDS', 'PRECISIONS', 'load']
 
-# %% ../../nbs/runtime/12_loading.ipynb #d962584f
+# %% ../../nbs/runtime/12_loading.ipynb #d22b5c6f
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..core import PathLike, require, unknown
 from .backends.openvino_backend import cpu_has_bf16
 from .detector import Detector
-from .devices import choose_device, parse_device
+from .devices import choose_device, parse_device, thread_limit
 from .forks import no_fork
 from .interface import EXPORT_SUFFIXES, InputSize, check_batch_size, inference_changes
 from .runners import LoadOptions
@@ -24,9 +24,9 @@ from ..weights.downloads import locate
 if TYPE_CHECKING:
     from lineae.models.network import Network
 
-# %% ../../nbs/runtime/12_loading.ipynb #41c3193d
+# %% ../../nbs/runtime/12_loading.ipynb #71da3631
 BACKENDS = "auto torch torch-eager torch-compile openvino onnxruntime onnxruntime-tensorrt tensorrt".split()  # noqa: SIM905
-PRECISIONS = ("auto", "fp32", "fp16", "bf16")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")
 
 
 def _choose(backend: str, device: object, suffix: str) -> tuple[str, str]:
@@ -52,6 +52,11 @@ def _choose(backend: str, device: object, suffix: str) -> tuple[str, str]:
 
 
 def _choose_precision(precision: str, snapshot: Snapshot, backend: str, device: str) -> str:
+    if (facts := snapshot.onnx) and not facts.is_ours and facts.precision == "fp32" and "tensorrt" in backend:
+        require(
+            precision != "int8", f"{snapshot.path}: cannot run in int8; export its checkpoint with --precision int8"
+        )
+        return precision.replace("auto", "fp16")
     if snapshot.suffix in EXPORT_SUFFIXES:
         written = snapshot.onnx.precision if snapshot.onnx else "as built"
         advice = (
@@ -59,11 +64,17 @@ def _choose_precision(precision: str, snapshot: Snapshot, backend: str, device: 
         )
         require(precision in ("auto", written), advice)
         return written
+    on_cpu_graph = device == "cpu" and "torch" not in backend
+    advice = "int8 is for openvino or onnxruntime on a CPU; for a GPU, export the model with --precision int8"
+    require(precision != "int8" or on_cpu_graph, advice)
+    require(
+        (precision, backend) != ("bf16", "onnxruntime"), "ONNX Runtime lacks bf16 for our operators; use fp16 or fp32"
+    )
     if precision != "auto":
         return precision
     return "fp16" if device != "cpu" else "bf16" if backend == "openvino" and cpu_has_bf16() else "fp32"
 
-# %% ../../nbs/runtime/12_loading.ipynb #642527a7
+# %% ../../nbs/runtime/12_loading.ipynb #c0d9ca07
 def load(
     model: "PathLike | Network | None" = None,
     device: object = "auto",
@@ -75,6 +86,7 @@ def load(
     batch_size: int | None = None,
     variant: str | None = None,
     fuse: bool = True,
+    threads: int | None = None,
     **settings: Any,
 ) -> Detector:
     """Load a model, ready to find lines.
@@ -88,11 +100,14 @@ def load(
         input_size: The size that images are resized to, in multiples of 32: `512`, `(288, 512)` or `"288x512"`, with
             the height first. The default is the model's own.
         num_queries: The most lines that it can find in an image. Fewer are faster.
-        precision: `"auto"`, `"fp32"`, `"fp16"` or `"bf16"`. The default is the fastest that is safe on the device.
+        precision: `"auto"`, `"fp32"`, `"fp16"`, `"bf16"`, or on a CPU `"int8"`, which is calibrated once and is a
+            little less exact. The default is the fastest that is safe on the device.
         batch_size: How many images `stream`, tiles and `evaluate` run at a time. The default is one, or the fixed
             batch of an exported model.
         variant: The network, such as `"n"`, in a file that does not state it.
         fuse: Whether to fold batch norms and parallel branches. False keeps a torch network as it was trained, in FP32.
+        threads: How many threads run the network on a CPU. The default is one for each core that the process may use,
+            within a container's CPU quota.
         **settings: Other inference settings: `num_select`, `pool_duplicates`, `refine`, `thresholds`, `nms_pixels`,
             `tile`, `aspect_range`, `quality_exponent`, `flow_steps`, `flow_solver` and `flow_seed`. An exported
             model's cannot be changed.
@@ -104,6 +119,9 @@ def load(
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
     check_batch_size(batch_size)
+    require(
+        threads is None or threads in range(1, 1025), f"threads must be a whole number from 1 to 1024, not {threads!r}"
+    )
     source = locate(model) if model is None or isinstance(model, str | os.PathLike) else model
     require(isinstance(source, Path) or hasattr(source, "state_dict"), f"a model is a path or a network, not {model!r}")
     suffix = source.suffix.lower() if isinstance(source, Path) else None
@@ -117,10 +135,12 @@ def load(
     backend, device = _choose("torch" if is_auto and (suffix is None or not fuse) else backend, device, suffix or "")
     require(suffix is not None or "torch" in backend, f"a network in memory runs on torch; save it to use {backend}")
     require(fuse or ("torch" in backend and precision in ("auto", "fp32")), "fuse=False is for torch in FP32")
+    require(not threads or device == "cpu", f"threads would have no effect on {device}; leave it out, or use the cpu")
     with no_fork():
         snapshot = Snapshot(source, variant)
         precision = _choose_precision(precision, snapshot, backend, device) if fuse else "fp32"
-        detector = Detector(snapshot, LoadOptions(backend, device, precision, int(batch_size or 1), fuse, changes))
+        counts = {"batch_size": int(batch_size or 1), "threads": int(threads or thread_limit())}
+        detector = Detector(snapshot, LoadOptions(backend, device, precision, fuse=fuse, changes=changes, **counts))
         batch = detector.detect.batch_size
     advice = f"{detector.path}: takes batches of {batch}, not {batch_size}; export it again with another batch size"
     require(batch_size in (None, batch), advice)

@@ -23,7 +23,7 @@ from ..core.config import to_metadata
 from .forks import no_fork
 from .pipelines import PixelPipeline, ReferencePipeline
 
-# %% ../../nbs/runtime/04_onnx_graph.ipynb #f5e2d5ea
+# %% ../../nbs/runtime/04_onnx_graph.ipynb #d2cfa1f4
 class _InFloat32(nn.Module):
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
@@ -32,11 +32,22 @@ class _InFloat32(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x.float()).to(x.dtype)
 
+# %% ../../nbs/runtime/04_onnx_graph.ipynb #aa44416d
+class _PortableGroupNorm(nn.Module):
+    def __init__(self, norm: nn.GroupNorm) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups = nn.functional.instance_norm(x.reshape(x.shape[0], self.norm.num_groups, -1), eps=self.norm.eps)
+        return groups.reshape_as(x) * self.norm.weight[:, None, None] + self.norm.bias[:, None, None]
+
 
 def _protect_norms(module: nn.Module) -> None:
     for name, child in list(module.named_children()):
-        if isinstance(child, nn.LayerNorm | nn.GroupNorm) and child.weight.dtype == torch.float16:
-            setattr(module, name, _InFloat32(child))
+        if isinstance(child, nn.LayerNorm | nn.GroupNorm):
+            norm = _PortableGroupNorm(child) if isinstance(child, nn.GroupNorm) else child
+            setattr(module, name, _InFloat32(norm) if child.weight.dtype == torch.float16 else norm)
         else:
             _protect_norms(child)
 

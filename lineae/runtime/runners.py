@@ -6,7 +6,7 @@
 __all__ = ['T', 'batches', 'Runner', 'LoadOptions', 'torch_runner', 'Graph', 'graph_runner', 'cpu_runner', 'write_engine',
            'start']
 
-# %% ../../nbs/runtime/09_runners.ipynb #d42e86f2
+# %% ../../nbs/runtime/09_runners.ipynb #31f56ed3
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -25,23 +24,32 @@ from ..core.config import ModelConfig
 from ..io.images import resize
 from .agreement import agreement, require_agreement, sample_images
 from .backends.openvino_backend import OpenVinoBackend
-from .devices import cpu_threads, hardware_name, versions
+from .devices import cpu_threads, gpu_has_bf16, hardware_name, versions
 from .forks import PerProcess, no_fork
-from .interface import Backend, Detections, Interface
+from .interface import Backend, Detections, Interface, OnnxFacts, inspect_onnx
+from .prebuilt import complete_graph, prebuilt_file
 from .snapshots import Snapshot
 
 if TYPE_CHECKING:
     from lineae.models.network import Network
 
-# %% ../../nbs/runtime/09_runners.ipynb #7cda843f
+# %% ../../nbs/runtime/09_runners.ipynb #1a22a966
 T = TypeVar("T")
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Lists of `size` items, and a last one of the rest."""
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
+    """Lists of `size` items, and a last one of the rest. The items before a user's error still come out."""
+    batch: list[T] = []
+    try:
+        for item in items:
+            batch.append(item)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except LineaeError:
+        yield from filter(None, [batch])
+        raise
+    yield from filter(None, [batch])
 
 
 class Runner:
@@ -76,7 +84,7 @@ class Runner:
                 found = self.interface.read(self.backend.run(self.prepare(batch)))
             yield from found[: len(batch)]
 
-# %% ../../nbs/runtime/09_runners.ipynb #55ce4e53
+# %% ../../nbs/runtime/09_runners.ipynb #cf6528c7
 @dataclass(frozen=True)
 class LoadOptions:
     backend: str = "torch"
@@ -85,24 +93,33 @@ class LoadOptions:
     batch_size: int = 1
     fuse: bool = True
     changes: Row = field(default_factory=dict)  # to the model's inference settings
+    threads: int = 0  # on a CPU; 0 leaves it to the back end
 
-# %% ../../nbs/runtime/09_runners.ipynb #d31bdc65
+# %% ../../nbs/runtime/09_runners.ipynb #68d67898
+def _has_bf16(options: LoadOptions) -> bool:
+    return "onnxruntime" not in options.backend and (options.device == "cpu" or gpu_has_bf16(options.device))
+
+# %% ../../nbs/runtime/09_runners.ipynb #8e526841
 def torch_runner(network: "Network", options: LoadOptions) -> Runner:
     """Run a network on torch. It is fused and converted in place."""
-    from lineae.runtime.backends.torch_backend import GraphBackend, TorchBackend, has_bf16
+    from lineae.runtime.backends.torch_backend import GraphBackend, TorchBackend
     from lineae.runtime.pipelines import for_inference, safe_precision
 
     device, batch, compiled = options.device, options.batch_size, options.backend == "torch-compile"
     if options.fuse:
-        for_inference(network, safe_precision(network.config, options.precision, device == "cpu" or has_bf16(device)))
+        for_inference(network, safe_precision(network.config, options.precision, _has_bf16(options)))
     network.requires_grad_(False)
     recorded = device != "cpu" and options.backend != "torch-eager"
-    backend = GraphBackend(network, device, batch, compiled) if recorded else TorchBackend(network, device, compiled)
+    backend = (
+        GraphBackend(network, device, batch, compiled)
+        if recorded
+        else TorchBackend(network, device, compiled, options.threads)
+    )
     return Runner(
         lambda: backend, Interface(network.config, "pixels", batch if recorded or compiled else None), batch, device
     )
 
-# %% ../../nbs/runtime/09_runners.ipynb #14a5d251
+# %% ../../nbs/runtime/09_runners.ipynb #cc328db2
 @dataclass(frozen=True)
 class Graph:
     """An ONNX model, ready for a back end."""
@@ -111,6 +128,7 @@ class Graph:
     interface: Interface
     precision: str
     key: str | None = None  # a hash of all that it depends on; without one, nothing made from it is cached
+    signed: bool = True  # whether its INT8 activations, if it has any, are signed
 
 
 @cache
@@ -119,27 +137,64 @@ def _code_version() -> str:
     return fingerprint(sources, versions("torch", "onnxscript", "onnxslim"))
 
 
+def _export(snapshot: Snapshot, options: LoadOptions, has_bf16: bool, path: Path) -> None:
+    from lineae.runtime.onnx_graph import write_onnx
+    from lineae.runtime.pipelines import PixelPipeline, for_inference, safe_precision
+
+    network, quantised = snapshot.network(**options.changes), options.precision == "int8"
+    print("lineae: preparing the model for this machine, which is done once", file=sys.stderr)
+    for_inference(network, "fp32" if quantised else safe_precision(network.config, options.precision, has_bf16))
+    write_onnx(PixelPipeline(network), path, options.batch_size)
+    if quantised:
+        from lineae.runtime.quantisation import general_images, quantise
+
+        quantise(path, general_images(), signed=False)
+
+
 def _cached_graph(snapshot: Snapshot, options: LoadOptions) -> Graph:
-    def export(folder: Path) -> None:
-        from lineae.runtime.onnx_graph import write_onnx
-        from lineae.runtime.pipelines import PixelPipeline, for_inference, safe_precision
+    def build(folder: Path) -> None:
+        prebuilt, path = prebuilt_file(str(snapshot.sha256), options.precision), folder / "model.onnx"
+        if prebuilt.exists() and (snapshot.variant, options.changes, options.batch_size) == (None, {}, 1):
+            with snapshot.on_disk() as weights:
+                complete_graph(prebuilt, weights, path)
+        else:
+            _export(snapshot, options, has_bf16, path)
+        interface, precision, *_ = inspect_onnx(path)
+        write_json(folder / "model.json", {"config": interface.config.flat(), "precision": precision})
 
-        network = snapshot.network(**options.changes)
-        print("lineae: preparing the model for this machine, which is done once", file=sys.stderr)
-        for_inference(network, precision := safe_precision(network.config, options.precision))
-        write_onnx(PixelPipeline(network), folder / "model.onnx", options.batch_size)
-        facts = {"config": network.config.flat(), "precision": "bf16" if "bf16" in precision else precision}
-        write_json(folder / "model.json", facts)
-
-    key = fingerprint(
-        snapshot.sha256, snapshot.variant, options.changes, options.precision, options.batch_size, _code_version()
-    )
-    facts = read_json(cached("onnx", key, export) / "model.json")
+    has_bf16 = _has_bf16(options)
+    settings = options.changes, options.precision, has_bf16, options.batch_size
+    key = fingerprint(snapshot.sha256, snapshot.variant, settings, _code_version())
+    facts = read_json(cached("onnx", key, build) / "model.json")
     interface = Interface(ModelConfig.from_stored(facts["config"]), "pixels", options.batch_size)
-    return Graph(lambda: nullcontext(cached("onnx", key, export) / "model.onnx"), interface, facts["precision"], key)
+    return Graph(
+        lambda: nullcontext(cached("onnx", key, build) / "model.onnx"), interface, facts["precision"], key, False
+    )
 
-# %% ../../nbs/runtime/09_runners.ipynb #984a389b
-def graph_runner(graph: Graph, name: str, device: str = "cpu", batch: int = 1) -> Runner:
+# %% ../../nbs/runtime/09_runners.ipynb #1111aaa5
+def _file_graph(snapshot: Snapshot, facts: OnnxFacts, options: LoadOptions) -> Graph:
+    key, precision = fingerprint([copy.sha256 for copy in snapshot.files.values()]), options.precision
+    if precision != facts.precision:
+        from lineae.runtime.pipelines import safe_precision
+
+        precision = safe_precision(facts.interface.config, precision, _has_bf16(options)).rpartition("+")[2]
+    if precision == facts.precision:
+        return Graph(snapshot.on_disk, facts.interface, precision, key)
+
+    def build(folder: Path) -> None:
+        import onnx
+
+        from lineae.runtime.half_graphs import halve
+
+        with snapshot.on_disk() as path:
+            halve((model := onnx.load(path, format="protobuf")).graph, precision)
+        onnx.save(model, folder / "model.onnx", save_as_external_data=bool(facts.data_files), location="weights")
+
+    halved = fingerprint(key, precision, _code_version())
+    return Graph(lambda: nullcontext(cached("onnx", halved, build) / "model.onnx"), facts.interface, precision, halved)
+
+# %% ../../nbs/runtime/09_runners.ipynb #cc3dc8d0
+def graph_runner(graph: Graph, name: str, device: str = "cpu", batch: int = 1, threads: int = 0) -> Runner:
     """Run a graph on the back end of this `name`."""
     if name == "tensorrt":
         from lineae.runtime.backends.tensorrt_backend import import_tensorrt
@@ -151,11 +206,11 @@ def graph_runner(graph: Graph, name: str, device: str = "cpu", batch: int = 1) -
     def start() -> Backend:
         with graph.on_disk() as path:
             if name == "openvino":
-                return OpenVinoBackend(path, graph.key, quantised=graph.precision == "int8")
+                return OpenVinoBackend(path, graph.key, graph.signed and graph.precision == "int8", threads)
             from lineae.runtime.backends.onnxruntime_backend import OnnxRuntimeBackend
 
             if name == "onnxruntime":
-                return OnnxRuntimeBackend(path, device)
+                return OnnxRuntimeBackend(path, device, threads=threads)
             key = fingerprint(graph.key, batch, hardware_name(device), versions("onnxruntime-gpu", "tensorrt"))
             feeds = graph.interface.blank_feeds(batch)
             engines = cached(name, key, lambda draft: OnnxRuntimeBackend(path, device, draft).run(feeds))
@@ -189,7 +244,7 @@ def write_engine(graph: Graph, engine: Path, device: str, batch: int) -> Runner:
     require_agreement("TensorRT's engine", share, graph.precision)
     return runner
 
-# %% ../../nbs/runtime/09_runners.ipynb #6714f86f
+# %% ../../nbs/runtime/09_runners.ipynb #1cf9fdcd
 def start(snapshot: Snapshot, options: LoadOptions) -> Runner:
     """Start the back end that the `options` name."""
     if "torch" in options.backend:
@@ -197,9 +252,5 @@ def start(snapshot: Snapshot, options: LoadOptions) -> Runner:
     if snapshot.suffix == ".engine":
         with snapshot.on_disk() as path:
             return _engine_runner(path, options.device, snapshot.variant)
-    if facts := snapshot.onnx:
-        key = fingerprint([copy.sha256 for copy in snapshot.files.values()])
-        graph = Graph(snapshot.on_disk, facts.interface, facts.precision, key)
-    else:
-        graph = _cached_graph(snapshot, options)
-    return graph_runner(graph, options.backend, options.device, options.batch_size)
+    graph = _file_graph(snapshot, snapshot.onnx, options) if snapshot.onnx else _cached_graph(snapshot, options)
+    return graph_runner(graph, options.backend, options.device, options.batch_size, options.threads)

@@ -27,7 +27,7 @@ from .interface import EXPORT_SUFFIXES, OnnxFacts, engine_metadata_file, inspect
 if TYPE_CHECKING:
     from lineae.models.network import Network
 
-# %% ../../nbs/runtime/08_snapshots.ipynb #5f3f049d
+# %% ../../nbs/runtime/08_snapshots.ipynb #dd5484a5
 class FileCopy:
     """The content of an open file. A pickle holds the content itself."""
 
@@ -36,7 +36,8 @@ class FileCopy:
         weakref.finalize(self, self.file.close)
         shutil.copyfileobj(source, self.file)
         self.file.flush()
-        require(self.file.tell(), "is empty; copy or download it again")
+        self.size = self.file.tell()
+        require(self.size, "is empty; copy or download it again")
         with self.content() as content:
             self.sha256 = hashlib.sha256(content).hexdigest()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORBIDDEN', 'distill_schedule', 'candidates', 'anchor_costs', 'pair_losses', 'Distillation']
 
-# %% ../../nbs/training/16_distillation.ipynb #5fd9a9f2
+# %% ../../nbs/training/16_distillation.ipynb #bfe98447
 import math
 import time
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..geometry.shapes import sap_distance
-from ..models.cuda_graphs import on_host
+from ..models.cuda_graphs import Graphed, on_host
 from ..models.decoder import Predictions, take
 from ..models.distances import l1_costs, other_way
 from ..models.network import Network, Output
@@ -79,7 +79,7 @@ def pair_losses(student: Predictions, queries: Tensor, batch: Batch, options: Di
         "loss_kd_line": options.line_weight * scale * (weights * undirected(*(way.sum(-1) for way in ways))).sum(),
     } | {f"Distillation/{name}": value.float() for name, value in tags.items()}
 
-# %% ../../nbs/training/16_distillation.ipynb #2d76d21f
+# %% ../../nbs/training/16_distillation.ipynb #7dca3a66
 class Distillation(Objective):
     """Trains on the labels and on a teacher."""
 
@@ -110,6 +110,10 @@ class Distillation(Objective):
             found = found._replace(anchors=anchors, schedule=schedule.to(device, non_blocking=True))
             yield batch._replace(teacher=found)
             began = time.perf_counter()
+
+    def close(self) -> None:
+        if isinstance(self.teacher.infer, Graphed):
+            self.teacher.infer.recordings.clear()
 
     def _match_teacher(self, output: Output, teacher: TeacherTargets) -> Tensor:
         logits = take(output.logits.detach().mT, teacher.classes)

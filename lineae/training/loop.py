@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_TIMED_STEPS', 'stop_requests', 'fit', 'train']
 
-# %% ../../nbs/training/23_loop.ipynb #84b7a49e
+# %% ../../nbs/training/23_loop.ipynb #366b5a14
 import inspect
 import math
 import signal
@@ -26,6 +26,8 @@ from ..data.split import Split
 from ..evaluation.counting import count_rows, worst_images
 from ..evaluation.reports import text_table
 from ..geometry.shapes import LINES
+from ..models.torch_settings import torch_threads
+from ..runtime.devices import thread_limit
 from ..runtime.interface import NotFinite
 from .distributed import Ranks, joined
 from .logger import Logger, say
@@ -108,7 +110,7 @@ def _validate(state: TrainState, setup: Setup, logger: Logger) -> None:
         state.early_end = after_plateau(state.step, merits, setup.config.schedule.patience)
         state.shorten(state.total)
 
-# %% ../../nbs/training/23_loop.ipynb #8bf80b38
+# %% ../../nbs/training/23_loop.ipynb #3b2ff3ca
 _USES = {"train": "train on", "val": "validate on"}
 
 
@@ -165,7 +167,7 @@ def _end(state: TrainState, setup: Setup, logger: Logger) -> None:
 
 def _train_in(run: Run, setup: Setup, ranks: Ranks, resume: bool, began: float) -> None:
     state, selected = TrainState(setup, ranks), setup.selected and setup.objective.for_selection(setup.selected)
-    with ExitStack() as stack:
+    with closing(state), ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(occupied(run, fresh=not resume)))
         if resume:
             state.restore(run)
@@ -187,7 +189,7 @@ def _train_in(run: Run, setup: Setup, ranks: Ranks, resume: bool, began: float) 
             say(f"the optimiser changed {moved} of {len(before)} tensors")
         ranks.on_first(lambda: _end(state, setup, logger))
 
-# %% ../../nbs/training/23_loop.ipynb #a7cd219a
+# %% ../../nbs/training/23_loop.ipynb #cb9effb8
 def _folder_of(given: RunOptions, resume: bool | PathLike) -> tuple[Run, bool]:
     """The run's folder, and whether it holds a run to continue."""
     folder = given.output_dir if isinstance(resume, bool) else resume
@@ -233,7 +235,8 @@ def train(
     with joined(device) as ranks, torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
         ranks.on_first(lambda: None if resume else refuse_used(run.folder))
         setup = resumed_setup(run, options, changes, ranks) if resume else new_setup(options, changes, ranks)
-        _train_in(run, setup, ranks, resume, began)
+        with torch_threads(min(thread_limit(), torch.get_num_threads())):
+            _train_in(run, setup, ranks, resume, began)
     return run
 
 

@@ -36,7 +36,7 @@ def denoising_losses(predictions: Predictions, denoising: Denoising, targets: Ta
     line_loss = (weights * line_l1(predictions.lines, take(targets.lines, rows))).sum(1)
     return class_loss / denoising.group_count, line_loss / denoising.group_count
 
-# %% ../../nbs/training/08_objectives.ipynb #17bd589d
+# %% ../../nbs/training/08_objectives.ipynb #bececbe4
 Losses = dict[str, Tensor]  # those whose names start with "loss_" are minimised, and the others are only logged
 
 
@@ -66,6 +66,9 @@ class Objective(nn.Module):
     def prepare(self, batches: Iterator[Batch], step: int, total: int) -> Iterator[Batch]:
         """Add to the batches, which are on the device and begin at this `step` of the `total`."""
         return batches
+
+    def close(self) -> None:
+        """Free any CUDA graphs of its own."""
 
     def finish(self, best: Path, validation: Split, device: torch.device) -> Row:
         """Work on the `best` weights at the end of the run, and return what should be recorded of that."""

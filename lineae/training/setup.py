@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Setup', 'objective_class', 'new_setup', 'resumed_setup']
 
-# %% ../../nbs/training/20_setup.ipynb #8faccdc1
+# %% ../../nbs/training/20_setup.ipynb #5f6decf0
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,8 +24,7 @@ from ..data.synthetic import Synthetic, parse_synthetic
 from ..evaluation.scoring import metric_for, require_geometry, truth_for
 from ..geometry.shapes import geometry_named
 from ..models.network import Network
-from ..runtime.backends.torch_backend import has_bf16
-from ..runtime.devices import cpu_facts, hardware_name, versions
+from ..runtime.devices import cpu_facts, gpu_has_bf16, hardware_name, versions
 from .batches import cell_count
 from .datasets import TrainingData, class_names, gather, hold_out_again, read_data
 from .distillation import Distillation
@@ -80,9 +79,9 @@ def _assembled(config: TrainConfig, network: Network, data: TrainingData, manife
     require(manifest.setdefault("teacher_sha256", teacher) == teacher, "the teacher has changed since the run began")
     return Setup(config, objective, data.training, validation, validation.get(chosen), manifest)
 
-# %% ../../nbs/training/20_setup.ipynb #f6c9de6a
+# %% ../../nbs/training/20_setup.ipynb #c18eac00
 def _uses_amp(wanted: bool | None, device: torch.device) -> bool:
-    able = has_bf16(str(device)) if device.type == "cuda" else "avx512_bf16" in cpu_facts().get("flags", "")
+    able = gpu_has_bf16(str(device)) if device.type == "cuda" else "avx512_bf16" in cpu_facts().get("flags", "")
     require(able or not wanted or device.type == "cpu", "this GPU has no BF16, which amp uses; leave amp out")
     return able if wanted is None else wanted
 

@@ -43,7 +43,7 @@ def backward(objective: Objective, optimiser: Optimiser, batch: Batch) -> Logged
     optimiser.accumulate(total / objective.config.schedule.gradient_accumulation_steps)
     return Logged(["total", *losses], torch.stack([total, *losses.values()]).detach())
 
-# %% ../../nbs/training/22_state.ipynb #9307716a
+# %% ../../nbs/training/22_state.ipynb #41da86e6
 def diverged(step: int) -> LineaeError:
     return LineaeError(f"training diverged, and is no longer finite at step {step}; start again with a lower lr")
 
@@ -91,9 +91,15 @@ class TrainState:
         if (trainable := sum(weight.requires_grad for weight in self.objective.parameters())) != self.trainable:
             self.optimiser.attach()
             wrap: Any = Graphed if self.graphed else partial  # new graphs, since the old ones train other weights
-            self.backward = wrap(partial(backward, self.objective, self.optimiser))
-            self.update = wrap(self.optimiser.update)
+            self.backward: Any = wrap(partial(backward, self.objective, self.optimiser))
+            self.update: Any = wrap(self.optimiser.update)
             self.trainable = trainable
+
+    def close(self) -> None:
+        """Free the CUDA graphs now. Libraries keep stack frames, and so this state, until a garbage collection."""
+        self.backward = self.update = None
+        self.trainable = 0
+        self.objective.close()
 
     def shorten(self, total: float) -> None:
         """Make this the run's total, as far as the plan, the warm-up and the steps already taken allow."""
@@ -102,10 +108,7 @@ class TrainState:
 
     def rehearse(self) -> float:
         """The seconds that a first step takes once it has warmed up. It leaves the state as it was."""
-        buffers, parts = (
-            [buffer.clone() for buffer in self.objective.buffers()],
-            self.config.schedule.gradient_accumulation_steps,
-        )
+        buffers = [buffer.clone() for buffer in self.objective.buffers()]
         with self.running(end=1) as batches:
             batch = next(batches)
             self._start_epoch()
@@ -117,7 +120,7 @@ class TrainState:
             self.optimiser.forget()
             for buffer, before in zip(self.objective.buffers(), buffers):
                 buffer.copy_(before)
-        return self.ranks.average(torch.tensor(seconds * parts)).item()
+        return self.ranks.average(torch.tensor(seconds)).item() * self.config.schedule.gradient_accumulation_steps
 
     def take_step(self, batches: Iterator[Batch]) -> Logged:
         """One optimiser step. It returns the last batch's losses and the gradient norms, without waiting for them."""

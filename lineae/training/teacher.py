@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TeacherCache', 'teacher_file', 'check_teacher', 'Teacher']
 
-# %% ../../nbs/training/15_teacher.ipynb #3b770ffb
+# %% ../../nbs/training/15_teacher.ipynb #4c593e86
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,8 +24,7 @@ from ..geometry.shapes import geometry_named
 from ..models.cuda_graphs import Graphed
 from ..models.decoder import take
 from ..models.network import Network
-from ..runtime.backends.torch_backend import has_bf16
-from ..runtime.devices import hardware_name
+from ..runtime.devices import gpu_has_bf16, hardware_name
 from ..runtime.pipelines import for_inference, normalise, safe_precision
 from .batches import TeacherTargets
 from .options import DistillOptions
@@ -65,7 +64,7 @@ class TeacherCache:
             if (room := room - status.st_size) < 0:
                 file.unlink(missing_ok=True)
 
-# %% ../../nbs/training/15_teacher.ipynb #5cc2c5e5
+# %% ../../nbs/training/15_teacher.ipynb #28207423
 _OUTPUTS = [f"teacher_{name}" for name in ("lines", "logits", "classes", "map_0", "map_1", "map_2")]  # as cached
 
 
@@ -110,7 +109,7 @@ class Teacher:
         if self.is_placed:
             return
         options, on_gpu, self.is_placed = self.options, device.type == "cuda", True
-        precision = safe_precision(self.network.config, "fp16", has_bf16(str(device))) if on_gpu else "fp32"
+        precision = safe_precision(self.network.config, "fp16", gpu_has_bf16(str(device))) if on_gpu else "fp32"
         for_inference(self.network, precision).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.infer = Graphed(self.infer) if on_gpu and graphed else self.infer
         if options.teacher_cache_dir:

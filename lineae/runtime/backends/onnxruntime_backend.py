@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['OnnxRuntimeBackend']
 
-# %% ../../../nbs/runtime/backends/01_onnxruntime.ipynb #7ee13d2d
+# %% ../../../nbs/runtime/backends/01_onnxruntime.ipynb #582ee1ab
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import onnxruntime
 from ...core import Array, LineaeError, wrap_errors
 from ..devices import gpu_index
 
-# %% ../../../nbs/runtime/backends/01_onnxruntime.ipynb #b527efdd
+# %% ../../../nbs/runtime/backends/01_onnxruntime.ipynb #507923ef
 def _providers(device: str, engines: Path | None) -> list[tuple[str, dict[str, Any]]]:
     if device == "cpu":
         return [("CPUExecutionProvider", {})]
@@ -28,7 +29,7 @@ def _providers(device: str, engines: Path | None) -> list[tuple[str, dict[str, A
 class OnnxRuntimeBackend:
     """Runs an ONNX file. Given an `engines` folder, it does so through TensorRT."""
 
-    def __init__(self, path: Path, device: str = "cpu", engines: Path | None = None) -> None:
+    def __init__(self, path: Path, device: str = "cpu", engines: Path | None = None, threads: int = 0) -> None:
         providers = _providers(device, engines)
         wanted = providers[0][0]
         needs = "onnxruntime-gpu with CUDA and cuDNN" + (", and TensorRT 10" if engines else "")
@@ -37,8 +38,11 @@ class OnnxRuntimeBackend:
             raise missing
         if device != "cpu":
             onnxruntime.preload_dlls()
+        if engines:
+            with suppress(ImportError):  # without the wheel, the provider looks for the system's TensorRT
+                import tensorrt_libs  # noqa: F401
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level, options.intra_op_num_threads = 3, threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # leaves the cores to reading and drawing
         with wrap_errors(path, f"ONNX Runtime cannot run it on {wanted}"):
             self.session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)

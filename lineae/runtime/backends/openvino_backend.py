@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['cpu_has_bf16', 'OpenVinoBackend']
 
-# %% ../../../nbs/runtime/backends/02_openvino.ipynb #d2b230e5
+# %% ../../../nbs/runtime/backends/02_openvino.ipynb #3ad0dee2
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core import Array, cached, fingerprint, wrap_errors
+from ...core import Array, Row, cached, fingerprint, wrap_errors
 from ..devices import cpu_facts, hardware_name
 from ..forks import PerProcess
 
-# %% ../../../nbs/runtime/backends/02_openvino.ipynb #654a031d
+# %% ../../../nbs/runtime/backends/02_openvino.ipynb #7eb4cd6b
 @PerProcess
 def _core() -> Any:
     converter = "openvino.tools.ovc"
@@ -31,19 +31,19 @@ def _core() -> Any:
 
 
 def cpu_has_bf16() -> bool:
-    """Whether this CPU has instructions for BF16."""
-    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    """Whether this CPU computes in BF16. OpenVINO also reports BF16 for CPUs without AVX-512, which only convert it."""
+    return {"BF16", "WINOGRAD"} <= set(_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"))  # its word for AVX-512
 
-# %% ../../../nbs/runtime/backends/02_openvino.ipynb #22445c72
+# %% ../../../nbs/runtime/backends/02_openvino.ipynb #4acf3be5
 class OpenVinoBackend:
     """Runs an ONNX file on the CPU. It is cached if `content`, a hash of the model, is given."""
 
-    def __init__(self, path: Path, content: str | None = None, quantised: bool = False) -> None:
+    def __init__(self, path: Path, content: str | None = None, signed: bool = False, threads: int = 0) -> None:
         core = _core()
         # Unpinned threads can give way to those that read and draw.
-        options = {"INFERENCE_PRECISION_HINT": "dynamic" if cpu_has_bf16() else "f32", "ENABLE_CPU_PINNING": False}
-        options |= {"NUM_STREAMS": "0"} if _core.forked else {}
-        options |= {"LP_TRANSFORMS_MODE": "NO"} if quantised else {}
+        options: Row = {"INFERENCE_PRECISION_HINT": "dynamic" if cpu_has_bf16() else "f32", "ENABLE_CPU_PINNING": False}
+        options |= {"NUM_STREAMS": "0"} if _core.forked or threads == 1 else {"INFERENCE_NUM_THREADS": threads}
+        options |= {"LP_TRANSFORMS_MODE": "NO"} if signed else {}
         version = core.get_versions("CPU")["CPU"].build_number
         key = fingerprint(content, options, version, hardware_name("cpu"), cpu_facts().get("flags"))
 
