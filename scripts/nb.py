@@ -57,13 +57,13 @@ def save(paths: list[Path], run: bool) -> None:
         write_notebook(path)
     subprocess.run(["ruff", "check", "--quiet", "--fix-only", "--select", "I", *paths], check=True)
     subprocess.run(["ruff", "format", "--quiet", *paths], check=True)
-    subprocess.run(["nbdev_export"], check=True)
+    subprocess.run(["nbdev-export"], check=True)
     for path in paths:
         write_text(path)
     for path in paths if run else []:
         execute(path)
         print("passed:", path)
-    subprocess.run(["nbdev_clean"], check=True)
+    subprocess.run(["nbdev-clean"], check=True)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def _start(job, words, cwd, environment, streams):
 
 
 def notebook():
-    """What `nbdev_test --path NOTEBOOK --flags FLAGS` does."""
+    """What `nbdev-test --path NOTEBOOK --flags FLAGS` does."""
     from nbdev.config import get_config
     from nbdev.test import test_nb
 

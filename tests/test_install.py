@@ -17,7 +17,7 @@ def run(*words, **options):
 
 def copy_of_the_source(source):
     shutil.copytree(ROOT / "lineae", source / "lineae", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", "NOTICE"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", "NOTICE"):
         shutil.copy(ROOT / name, source)
     return source
 
@@ -42,14 +42,10 @@ def test_predict_works_after_installing(route, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("python", "resolution"), [("python3.11", "lowest-direct"), ("python3.14", "highest")], ids=["oldest", "newest"]
-)
-def test_the_stated_requirements_are_enough(python, resolution, tmp_path):
-    if not shutil.which(python):
-        pytest.skip(f"{python} is not on the PATH")
+@pytest.mark.parametrize("resolution", ["lowest-direct", "highest"])
+def test_the_stated_requirements_are_enough(resolution, tmp_path):
     uv, home = (sys.executable, "-m", "uv"), tmp_path / "venv"
-    run(*uv, "venv", "--python", shutil.which(python), home)
+    run(*uv, "venv", "--python", sys.executable, home)
     run(*uv, "pip", "install", "--python", home, "--resolution", resolution, copy_of_the_source(tmp_path / "source"))
     job = shutil.copy(ROOT / "tests/whole_job.py", tmp_path)
     run(home / "bin/python", job, ROOT / "tests/golden/turned.heic", cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""})

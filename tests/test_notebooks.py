@@ -14,9 +14,20 @@ def run_notebook(path, flags="", timeout=1500):
     return forked.run_forked(forked.notebook, [path, flags], ROOT, timeout)
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
+def name(path):
+    return path.relative_to(ROOT / "nbs").as_posix()
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
 def test_notebook(notebook, request):
-    done = run_notebook(notebook, request.config.option.flags)
+    done = run_notebook(notebook, request.config.option.flags.replace("gpu", ""))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("notebook", [path for path in NOTEBOOKS if "#| gpu" in path.read_text("utf-8")], ids=name)
+def test_notebook_with_its_gpu_cells(notebook):
+    done = run_notebook(notebook, "gpu")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

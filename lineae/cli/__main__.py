@@ -16,6 +16,7 @@ import lineae
 from . import data, detect, study, train
 from .common import Parser
 from ..core import LineaeError
+from ..core.signals import handling
 
 # %% ../../nbs/cli/09_main.ipynb #bbaf4475
 Command = Callable[[Parser], int | None]
@@ -56,17 +57,15 @@ def main(words: list[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
     if isinstance(sys.stdout, TextIOWrapper):  # a console may lack the letters of a file's or a class's name
         sys.stdout.reconfigure(errors="backslashreplace")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is done so far is kept
     try:
-        return run((sys.argv[1:] or ["--help"]) if words is None else words)
+        with handling(signal.default_int_handler, signal.SIGTERM):  # so that what is done so far is kept
+            return run((sys.argv[1:] or ["--help"]) if words is None else words)
     except (LineaeError, OSError) as error:
         print("lineae:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 2
     except KeyboardInterrupt as interruption:
         print("lineae:", str(interruption) or "interrupted", file=sys.stderr)
         return 130
-    finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
 # %% ../../nbs/cli/09_main.ipynb #6a2c0f8c
 if __name__ == "__main__" and __package__:

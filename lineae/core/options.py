@@ -15,6 +15,7 @@ import sys
 import textwrap
 import tomllib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -111,7 +112,7 @@ class Option:
             if isinstance(kind, types.TupleType | types.VarTupleType) and not isinstance(plain, list | tuple):
                 plain = [plain] * len(getattr(kind, "item_types", [None]))
             return msgspec.convert(plain, self.kind)
-        except (msgspec.ValidationError, AttributeError):
+        except msgspec.ValidationError, AttributeError:
             raise LineaeError(f"{self.shown} must be {self.allowed}, not {value!r}") from None
 
 
@@ -239,10 +240,9 @@ def read_toml(path: PathLike) -> Row:
 
 def parse_literal(text: str) -> Any:
     """The value that a word stands for."""
-    try:
+    with suppress(ValueError, SyntaxError, TypeError):
         return ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
+    return text
 
 
 def parse_assignments(words: Sequence[str]) -> Row:

@@ -135,7 +135,7 @@ def export(
     weights = "fp32" if precision == "int8" else safe_precision(config, precision)
     if precision == "fp16" and has_wide_range(config) and truth and fits_fp16(network, _spread(truth, 8)):
         weights = "fp16"
-    for_inference(network.to(memory_format=torch.contiguous_format), weights)  # type: ignore[call-overload]
+    for_inference(network.to(memory_format=torch.contiguous_format), weights)
     pipeline = (
         PixelPipeline(network, num_select, not is_engine) if preprocess else ReferencePipeline(network, num_select)
     )

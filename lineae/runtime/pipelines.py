@@ -85,7 +85,7 @@ def _stretched(levels: Tensor, height: int, width: int) -> Tensor:
         1 + (given - 1) // (2 * wanted) * torch.sym_min(1, given // (3 * wanted + 1))
         for given, wanted in zip(levels.shape[2:], (height, width))
     )
-    blocks = F.interpolate(levels, (height * rows, width * columns), mode="bilinear")
+    blocks = F.interpolate(levels, (height * rows, width * columns), mode="bilinear")  # type: ignore[arg-type]
     return blocks.unflatten(3, (width, -1)).mean(4).unflatten(2, (height, -1)).mean(3)
 
 

@@ -219,7 +219,7 @@ def _start_worker(_: int) -> None:
         signal.signal(stop, signal.SIG_IGN)
 
 
-def load_batches(batches: Batches, numbers: range, device: torch.device) -> abc.Generator[Batch, None, None]:
+def load_batches(batches: Batches, numbers: range, device: torch.device) -> abc.Generator[Batch]:
     """The batches with these `numbers`, in host memory."""
     on_gpu, workers = device.type == "cuda", batches.config.data.num_workers
     if workers is None:

@@ -22,6 +22,7 @@ from ..core import PathLike, Row, as_path, require
 from ..core.config import ModelConfig
 from ..core.options import options_help, read_toml
 from ..core.progress import progress
+from ..core.signals import handling
 from ..data.split import Split
 from ..evaluation.counting import count_rows, worst_images
 from ..evaluation.reports import text_table
@@ -49,9 +50,7 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         asked.set()
 
-    with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
+    with handling(handle, signal.SIGINT, signal.SIGTERM):
         yield asked
 
 # %% ../../nbs/training/23_loop.ipynb #90e1a782

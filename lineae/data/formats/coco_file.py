@@ -7,6 +7,7 @@ __all__ = ['DELTAS', 'ENDPOINTS', 'Kind', 'id_text', 'category_names', 'CocoFile
 
 # %% ../../../nbs/data/formats/04_coco_file.ipynb #4c0bc4b3
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -85,12 +86,11 @@ class _Table:
             return entry
         if self.fault:
             return None
-        try:
+        is_valid = False
+        with suppress(LineaeError, LookupError, TypeError, ValueError, OverflowError, cv2.error):
             kind, (x, y, third, fourth) = _shape(entry, self.boxes_only and "line" not in entry)
             score = entry.get("score", 1)
             is_valid = 0 <= score <= 1 and abs(x) + abs(y) + abs(third) + abs(fourth) < 1e9  # NaN fails both
-        except (LineaeError, LookupError, TypeError, ValueError, OverflowError, cv2.error):
-            is_valid = False
         if is_valid:
             category = entry.get("category_id", 0)
             name = ANY_CLASS if category is None and kind == Kind.CROWD else id_text(category)

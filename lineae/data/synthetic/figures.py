@@ -58,7 +58,7 @@ def _table(page: Page, low: Array, high: Array) -> None:
     """Rows of words, with all, some or none of the upright rules, and with shaded or merged cells."""
     rng, step = page.rng, max(log_uniform(page.rng, 14, 70) * page.unit.min(), 5.5 * page.unit[1])
     xs = _cuts(rng, low[0], high[0], max(2 * step, (high - low)[0] / rng.uniform(3, 16)), rng.uniform(0, 2))
-    ys = _cuts(rng, low[1], high[1], step, rng.choice([0, 0, 0.5, 1.5]))
+    ys = _cuts(rng, low[1], high[1], step, float(rng.choice([0, 0, 0.5, 1.5])))
     shade, shaded = page.paper + rng.uniform(0.05, 0.3) * (page.pen()[0] - page.paper), rng.choice([0, 0, 1, 99])
     uprights, pen = _rules(xs, 0, low, high), page.pen(min(2.5, step / page.unit[1] / 5))
     if len(ys) > 3 and rng.random() < 0.3:
@@ -128,7 +128,7 @@ def _scribbles(page: Page, low: Array, high: Array) -> None:
     for kind in rng.integers(4, size=rng.integers(1, 7)):
         centre, radius, pen = rng.uniform(low, high), log_uniform(rng, 8, 70) * unit, page.pen()
         if kind == 0:
-            page.oval(centre, radius * rng.uniform(0.7, 1.3, 2), pen, rng.choice([0.25, 0.5, 1, 1]))
+            page.oval(centre, radius * rng.uniform(0.7, 1.3, 2), pen, float(rng.choice([0.25, 0.5, 1, 1])))
         elif kind == 1:
             bends = 0.3 * np.sin(np.linspace(0, rng.uniform(3, 20), 60) + rng.uniform(0, 7))
             page.curves(centre + _way(bends.cumsum() + rng.uniform(0, 7)).cumsum(0)[None] * radius / 15, pen)
@@ -175,9 +175,9 @@ def _plan(page: Page, low: Array, high: Array) -> None:
             if door:
                 page.oval(hinge, min(np.abs(latch - hinge).max(), 40 * page.unit.min()), thin, 0.25)
         elif court:
-            page.oval(start + extent * rng.choice([0.5, 1], 2), extent.min() / 3, wall, rng.choice([0.5, 1]))
+            page.oval(start + extent * rng.choice([0.5, 1], 2), extent.min() / 3, wall, float(rng.choice([0.5, 1])))
         else:
-            page.write(start + extent * rng.uniform(0.1, 0.4, 2), end, height, rng.choice([1, 1, 2]))
+            page.write(start + extent * rng.uniform(0.1, 0.4, 2), end, height, int(rng.choice([1, 1, 2])))
             if rng.random() < 0.25:
                 corners = start + extent * rng.uniform([[0.1, 0.55], [0.5, 0.8]], [[0.3, 0.65], [0.9, 0.9]])
                 page.strokes(_sides(corners), thin)
@@ -277,7 +277,7 @@ def outdoors(rng: Generator, size: int = 512) -> tuple[Array, Labels]:
     """Wires against the sky; or clouds, grass, fur or leaves, with no line at all."""
     page = Page(rng, *rng.integers(400, 700, 2).tolist())
     wired = rng.random() < 0.5
-    _nature(page, rng.uniform(0.3, 1.2) if wired else rng.choice([0, 0, 0, 0.5, 1]))
+    _nature(page, rng.uniform(0.3, 1.2) if wired else float(rng.choice([0, 0, 0, 0.5, 1])))
     for _ in range(wired * rng.integers(1, 3)):
         way, pen = _way(rng.uniform(0, 2 * np.pi)), (np.full(3, rng.choice([15.0, 40, 70, 110])), page.pen(3)[1])
         offsets = np.cumsum(rng.uniform(0.025, 0.12, rng.integers(1, 7))) + rng.uniform(-0.45, 0.1)

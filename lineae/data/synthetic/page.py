@@ -31,7 +31,7 @@ def _word(number: int, height: int) -> Array:
     """The [rows, columns] coverage of a made-up word or number, in one of several typefaces."""
     rng = np.random.default_rng(number)
     letters = rng.choice([string.ascii_lowercase, string.ascii_lowercase, string.ascii_uppercase, string.digits + ".-"])
-    word = "".join(rng.choice(list(letters), rng.integers(2, 10)))
+    word = "".join(rng.choice(list(str(letters)), rng.integers(2, 10)))
     if number % 2:
         text = ImageFont.load_default(1.3 * height).getmask(word, "L", stroke_width=height // 12 * (number % 3 == 0))
         return np.array(text, np.uint8).reshape(text.size[::-1])

@@ -197,7 +197,7 @@ def _drawing(rng: Generator, size: int, most_shapes: int) -> Canvas:
 
 def drawing(rng: Generator, size: int = 512, most_shapes: int = 24) -> tuple[Array, Labels]:
     """Strokes, outlines and filled shapes on paper, and their labels."""
-    rgb, lines = _drawing(rng, size, most_shapes).finish(rng, realism=rng.choice([0, 0, 0.5]))
+    rgb, lines = _drawing(rng, size, most_shapes).finish(rng, realism=float(rng.choice([0, 0, 0.5])))
     return rgb, Labels.of(lines)
 
 
