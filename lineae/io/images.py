@@ -69,6 +69,21 @@ def _pixels(image: Image.Image) -> Array:
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
+def _content(source: PathLike | bytes) -> Array:
+    return np.frombuffer(source if isinstance(source, bytes) else as_path(source).read_bytes(), np.uint8)
+
+
+def _stored_rgb(image: Image.Image, source: PathLike | bytes) -> Array:
+    if _has_deep_colour(image):
+        if (stored := cv2.imdecode(_content(source), cv2.IMREAD_UNCHANGED)) is None:
+            raise LineaeError("its pixels are damaged; save it again")
+        return to_rgb(stored[..., [2, 1, 0, 3][: stored.shape[2]]])
+    is_large_jpeg = image.format in ("JPEG", "MPO") and image.mode == "RGB" and math.prod(image.size) > 4e6
+    unturned = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    rgb = cv2.imdecode(_content(source), unturned) if is_large_jpeg else None
+    return to_rgb(_pixels(image) if rgb is None else rgb)  # Pillow says what is wrong with a file that OpenCV refuses
+
+
 def _orientation(image: Image.Image) -> int:
     # Both decoders turn a TIFF themselves.
     return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -124,13 +139,7 @@ def read_image(source: ImageLike, exif: bool = True) -> Array:
         kinds = "a path, a file, its bytes, an array, a tensor or a Pillow image"
         raise LineaeError(f"an image is {kinds}, not a {type(source).__name__}")
     with _opened(source) as image:
-        if not _has_deep_colour(image):
-            return _upright(to_rgb(_pixels(image)), _orientation(image) if exif else 1)
-        content = source if isinstance(source, bytes) else as_path(source).read_bytes()
-        stored = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
-        if stored is None:
-            raise LineaeError("its pixels are damaged; save it again")
-        return _upright(to_rgb(stored[..., [2, 1, 0, 3][: stored.shape[2]]]), _orientation(image) if exif else 1)
+        return _upright(_stored_rgb(image, source), _orientation(image) if exif else 1)
 
 
 def image_size(path: PathLike, exif: bool = True) -> tuple[int, int]:
