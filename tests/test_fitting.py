@@ -1,13 +1,20 @@
 """With no options, a run fits itself to its data, and leaves a model that is ready to use."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
 
 import lineae
+from lineae.data.convert import write_dataset
+from lineae.data.split import Labels, Record, Split
 from lineae.data.synthetic import synthesise
+from lineae.io.images import cv2, write_image
+from lineae.runtime.pipelines import reconfigure
 from lineae.training import loop
-from lineae.weights.store import read_network
+from lineae.weights.downloads import BUNDLED
+from lineae.weights.store import read_network, save_weights
 
 TINY = {"variant": "a", "pretrained": False, "input_size": 64, "batch_size": 2, "device": "cpu"}
 
@@ -53,3 +60,52 @@ def test_a_planned_run_resumes_to_any_length(tmp_path):
     options = {"input_size": 64, "batch_size": 2, "output_dir": tmp_path / "run"}
     run = lineae.train("synth:objects:2:64", max_train_steps=1, **options)
     assert lineae.train(resume=run, epochs=3).log[-1]["step"] == 3 and run.completion_file.exists()
+
+
+def small_model(path):
+    save_weights(reconfigure(read_network(BUNDLED), input_size=128, num_queries=300), path)
+    return path
+
+
+def specks(folder, count, rng):
+    """Images of 512 pixels, each with twelve strokes of 14 pixels that do not touch."""
+    records = []
+    for number in range(count):
+        rgb = cv2.resize(rng.integers(90, 170, (6, 6, 3), np.uint8), (512, 512), interpolation=cv2.INTER_CUBIC)
+        cells, angles = rng.choice(64, 12, replace=False), rng.uniform(0, np.pi, 12)
+        centres = 64 * np.c_[cells % 8, cells // 8] + rng.uniform(16, 48, (12, 2))
+        halves = 7 * np.c_[np.cos(angles), np.sin(angles)]
+        lines = np.c_[centres - halves, centres + halves].round().astype(int)
+        for x1, y1, x2, y2 in lines.tolist():
+            cv2.line(rgb, (x1, y1), (x2, y2), (255, 255, 255), 2, cv2.LINE_AA)
+        write_image(path := folder / f"{number}.png", rgb)
+        records.append(Record(path, (512, 512), Labels.of(lines + 0.5)))
+    return Split.of(records, folder)
+
+
+@pytest.mark.slow
+def test_tiny_objects_are_learnt_from_crops_and_found_in_tiles(tmp_path):
+    rng, start = np.random.default_rng(0), small_model(tmp_path / "start.safetensors")
+    splits = {name: specks(tmp_path / name, count, rng) for name, count in (("train", 24), ("val", 4), ("test", 4))}
+    write_dataset(splits, data := tmp_path / "set")
+    detector = lineae.load(lineae.train(data, init_checkpoint=start, steps=150, output_dir=tmp_path / "run"))
+    assert detector.config.inference.tile == 128
+    report = lineae.evaluate(detector, data, split="test")
+    assert report["f1"] > 90 and report["count_error"] < 10, report
+
+
+def test_unlabelled_images_are_trained_on_and_may_not_be_validation_images(tmp_path):
+    data, more = (
+        synthesise("drawings", tmp_path / name, 2, 2, size=96, seed=seed) for seed, name in enumerate(("set", "more"))
+    )
+    options = TINY | {"distill_teacher_checkpoint": small_model(tmp_path / "teacher.safetensors"), "epochs": 2}
+    options |= {"distill_allow_unqualified_teacher": True, "distill_unlabelled": more / "train2017"}
+    whole = lineae.train(data, output_dir=tmp_path / "whole", **options)
+    assert whole.log[-1]["step"] == 4  # two epochs of two labelled and two unlabelled images
+    resumed = lineae.train(resume=lineae.train(data, output_dir=tmp_path / "parts", max_train_steps=1, **options))
+    weights = read_network(resumed.last).state_dict()
+    assert all(tensor.equal(weights[name]) for name, tensor in read_network(whole.last).state_dict().items())
+
+    shutil.copy(next((data / "val2017").iterdir()), more / "train2017/copy.jpg")
+    with pytest.raises(lineae.LineaeError, match=r"copy\.jpg"):
+        lineae.train(data, output_dir=tmp_path / "leak", **options)
