@@ -145,6 +145,10 @@ class Split:
     def subset(self, indices: Iterable[int]) -> "Split":
         return self.with_records(self[index] for index in indices)
 
+    def spread(self, most: int) -> list[int]:
+        """The indices of at most so many images, evenly spaced."""
+        return np.linspace(0, len(self) - 1, min(most, len(self))).astype(int).tolist()
+
     def digest(self) -> str:
         """A hash of the file names, sizes and labels, which does not depend on where the data set lies."""
         names = repr(([Path(path).name for path in self.paths], self.class_names, self.exif)).encode()

@@ -57,8 +57,8 @@ def fits_fp16(network: Network, images: Iterable[Array]) -> bool:
     return bool(peaks) and max(peaks) < torch.finfo(torch.float16).max / 4
 
 # %% ../../nbs/deployment/00_exporting.ipynb #f93f43c1
-def _spread(split: Split, count: int) -> list[Array]:
-    return [split.image(index) for index in np.unique(np.linspace(0, len(split) - 1, count).astype(int))]
+def _images(split: Split, most: int) -> list[Array]:
+    return [split.image(index) for index in split.spread(most)]
 
 
 def _detections(runner: Runner, split: Split | None) -> list[Detections]:
@@ -133,7 +133,7 @@ def export(
     expected = _detections(_exact_runner(network), truth)
 
     weights = "fp32" if precision == "int8" else safe_precision(config, precision)
-    if precision == "fp16" and has_wide_range(config) and truth and fits_fp16(network, _spread(truth, 8)):
+    if precision == "fp16" and has_wide_range(config) and truth and fits_fp16(network, _images(truth, 8)):
         weights = "fp16"
     for_inference(network.to(memory_format=torch.contiguous_format), weights)
     pipeline = (
@@ -146,7 +146,7 @@ def export(
             onnx_file = Path(elsewhere) / "model.onnx" if is_engine else draft
             write_onnx(pipeline, onnx_file, batch_size)
             if data and truth and precision == "int8":
-                quantise(onnx_file, _spread(read_split(data, "train") or truth, 64), signed=True)
+                quantise(onnx_file, _images(read_split(data, "train") or truth, 64), signed=True)
             graph = Graph(lambda: nullcontext(onnx_file), *inspect_onnx(onnx_file)[:2])
             runner = write_engine(graph, draft, device, batch_size or 1) if is_engine else cpu_runner(graph)
             # What was asked for sets the tolerance, so that an FP32 export cannot pass as a lower precision.

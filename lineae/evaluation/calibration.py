@@ -65,17 +65,13 @@ def refinement_helps(labels: Sequence[Array], before: Sequence[Array], after: Se
     return bool(near.any() and fitted[near].clip(max=3 * REACH).mean() < 0.95 * plain[near].clip(max=3 * REACH).mean())
 
 # %% ../../nbs/evaluation/08_calibration.ipynb #bf337715
-def _spread(split: Split, most: int) -> range:
-    return range(0, len(split), -(-len(split) // most))
-
-
 def calibrate(detector: Detector, split: Split) -> Row:
     """The `thresholds`, `nms_pixels` and `refine` that suit a split whose classes are numbered as the model's."""
-    split, found, seen = split.subset(_spread(split, 500)), [], []
+    split, found, seen = split.subset(split.spread(500)), [], []
     for rgb, every in detect_in(partial(detect_any_shape, detector, selection=Selection(THRESHOLDS[0])), split):
         found.append(in_pixels(every, THRESHOLDS[0], *rgb.shape[1::-1]))
         seen.append(seen_size(detector, rgb))
     config = detector.config.updated(**(settings := best_settings(found, seen, split, detector.config)))
-    before = {n: chosen(found[n], seen[n], config, np.array(config.thresholds)).lines for n in _spread(split, 50)}
+    before = {n: chosen(found[n], seen[n], config, np.array(config.thresholds)).lines for n in split.spread(50)}
     after = [refined(detector, split.image(n), lines) for n, lines in before.items()]
     return settings | {"refine": refinement_helps([split[n].labels.lines for n in before], [*before.values()], after)}

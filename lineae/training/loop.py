@@ -145,9 +145,9 @@ def _announce(state: TrainState, setup: Setup, run: Run, began: float) -> None:
 
 def _calibrate(setup: Setup, split: Split, run: Run, device: torch.device) -> Row:
     chosen = calibrate_weights(run.best, split, device, setup.config, setup.manifest.get("given", ()))
-    thresholds = zip(setup.objective.network.config.class_names, chosen["thresholds"])
-    settings = [f"{name} {threshold}" for name, threshold in thresholds], chosen["nms_pixels"], chosen["refine"]
-    say("calibrated: thresholds {}, nms_pixels={}, refine={}".format(", ".join(settings[0]) or 0.3, *settings[1:]))
+    named = zip(setup.objective.network.config.class_names, chosen["thresholds"])
+    thresholds = ", ".join(f"{name} {threshold}" for name, threshold in named) or 0.3
+    say(f"calibrated: thresholds {thresholds}, nms_pixels={chosen['nms_pixels']}, refine={chosen['refine']}")
     say("\n".join([text_table(count_rows(split.name, chosen["figures"])), *worst_images(chosen["figures"])]))
     return chosen
 

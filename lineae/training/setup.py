@@ -101,9 +101,7 @@ def _generated(config: TrainConfig) -> list[Synthetic]:
 
 
 def _for_data(model: ModelConfig, data: TrainingData, config: TrainConfig) -> ModelConfig:
-    """A detector records the shapes that it learns on. It does not inherit refinement, which suits only edges and
-    strokes.
-    """
+    """A detector records the shapes that it learns on, and does not inherit refinement, which suits only edges."""
     if config.start.stage != "detector":
         return model
     sizes = np.vstack([source.sizes if isinstance(source, Split) else [(1, 1)] for source in data.training])
