@@ -13,6 +13,7 @@ demo: .venv/installed  ## draw the lines of the sample image into output/
 	$(BIN)/lineae predict lineae/assets/sample.jpg --output output
 
 test: .venv/installed-dev  ## make test FLAGS="slow gpu" adds the long and the GPU tests
+	$(BIN)/python -m compileall -q lineae
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --flags "$(FLAGS)"
 
 lint: .venv/installed-dev
