@@ -11,7 +11,6 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import torch
 
 from ..core import Array, PathLike, Row, as_path, require, sha256, unknown, wrap_errors
