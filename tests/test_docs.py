@@ -115,7 +115,12 @@ def smaller_synthesise(real, kind, output, **given):
 
 def load_in_torch(real, model=None, *words, **given):
     """Where the back end is left open, torch spares a conversion of each model."""
-    is_open = not words and given.get("backend", "auto") == "auto" and not str(model).endswith(".onnx")
+    is_open = (
+        "precision" not in given
+        and not words
+        and given.get("backend", "auto") == "auto"
+        and not str(model).endswith(".onnx")
+    )
     return real(model, *words, **given | ({"backend": "torch"} if is_open else {}))
 
 
