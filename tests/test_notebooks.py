@@ -20,7 +20,7 @@ def name(path):
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=name)
 def test_notebook(notebook, request):
-    done = run_notebook(notebook, request.config.option.flags.replace("gpu", ""))
+    done = run_notebook(notebook, " ".join(set(request.config.option.flags.split()) - {"gpu"}))
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from lineae.data.synthetic import synthesise
 
 
+@pytest.mark.slow
 def test_a_tiny_plan_from_start_to_finish(command, tmp_path):
     synthesise("scenes", tmp_path / "scenes", count=4, val_count=4, size=256)
     study = ["--data", "scenes", "--output-root", "study", "--teacher", "default", "--baseline", "a", "--students", "a"]

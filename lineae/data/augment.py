@@ -26,8 +26,10 @@ def _placed(linear: Array, rng: Generator) -> Array:
     return np.vstack([np.column_stack([linear, centre - linear.sum(1) / 2]), [0, 0, 1]])
 
 
-def fast_view(rng: Generator, flips: bool = True, free_rotation: float = 0.0, upright: bool = False) -> Array:
-    """A crop of 55-100% with some stretch and, unless `upright`, some turn and shear, or at times a `free_rotation`."""
+def fast_view(
+    rng: Generator, flips: bool = True, free_rotation: float = 0.0, upright: bool = False, least_crop: float = 0.55
+) -> Array:
+    """A crop with some stretch and, unless `upright`, some turn and shear, or at times a `free_rotation`."""
     aspect = math.exp(rng.uniform(-0.15, 0.15))
     tilted, free = (rng.random() < chance and not upright for chance in (0.5, free_rotation))
     turn = rng.uniform(-math.pi, math.pi) if free else rng.normal(0, 0.05) * tilted
@@ -36,7 +38,7 @@ def fast_view(rng: Generator, flips: bool = True, free_rotation: float = 0.0, up
     if flips:
         linear = linear * np.where(rng.random(2) < [0.5, 0.15], -1, 1)
         linear = linear[:, ::-1] if rng.random() < 0.08 else linear
-    return _placed(linear * min(1, rng.uniform(0.55, 1.15)), rng)
+    return _placed(linear * min(1, rng.uniform(least_crop, 1.15)), rng)
 
 
 def published_view(rng: Generator, width: int, height: int, flips: bool = True) -> Array:

@@ -23,7 +23,10 @@ class AffineReLU(nn.Module):
         self.scale, self.bias = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.bias.to(x.dtype), F.relu(x), self.scale.to(x.dtype)).to(x.dtype)
+        scale, bias = self.scale.to(x.dtype), self.bias.to(x.dtype)
+        if x.is_cpu:  # where `addcmul` is not vectorised for BF16 scalars
+            return (F.relu(x) * scale).add_(bias)
+        return torch.addcmul(bias, F.relu(x), scale).to(x.dtype)
 
 # %% ../../nbs/models/01_layers.ipynb #8735ae02
 class ConvUnit(nn.Module):
@@ -47,6 +50,9 @@ class ConvUnit(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv, norm = self.conv, self.norm
+        if self.training and conv.groups > 1 and conv.stride[0] > 1 and torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):  # oneDNN's gradient of such a layer is very slow in BF16
+                return self(x.float()).to(x.dtype)
         if self.training and isinstance(norm, nn.BatchNorm2d) and not norm.training:
             # A frozen norm is applied to the weights, which are far smaller than the map.
             assert norm.running_mean is not None and norm.running_var is not None

@@ -66,6 +66,9 @@ class AugmentOptions(Options):
 
     needs = _AUGMENTED
     flips: bool = option(True, "Mirror images. The fast recipe also transposes some.")
+    least_crop: Annotated[float, Meta(ge=0.1, le=1)] = option(
+        0.55, "The least share of an image's side that a random crop keeps.", needs={"recipe": "fast"}
+    )
     free_rotation: Share = option(0.0, "The share turned by any angle.", needs={"recipe": "fast", "geometry": "line"})
     color_jitter: Share = option(0.4, "The strength of colour changes.", needs={"use_photometric_distort": False})
     use_photometric_distort: bool = option(False, "Change colours by the reference's photometric distortion instead.")

@@ -95,7 +95,7 @@ class Fast(Recipe):
         return options | {"rank_by_spare_logit": False, "proposal_side": max(model.inference.input_size)}
 
     def view(self, rng: Generator, rgb: Array, options: AugmentOptions, geometry: Geometry) -> Array:
-        return fast_view(rng, options.flips, options.free_rotation, upright=not geometry.rotates)
+        return fast_view(rng, options.flips, options.free_rotation, not geometry.rotates, options.least_crop)
 
     @torch.no_grad()
     def match(self, predictions: Predictions, targets: Targets) -> Tensor:

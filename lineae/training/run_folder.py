@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% ../../nbs/training/12_run_folder.ipynb #d0b498bb
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 
 
 class Run:
