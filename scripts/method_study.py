@@ -46,7 +46,8 @@ def stages(data, backbone, root):
     taught = student | {"distill_teacher_checkpoint": root / "teacher", "distill_allow_unqualified_teacher": True}
     few = {"data": root / "quarter"}
     unlabelled = {"distill_teacher_checkpoint": root / "quarter-teacher", "distill_unlabelled": root / "unlabelled"}
-    yield {"teacher": {"data": data, "input_size": 256}, "quarter-teacher": few | {"input_size": 256}}
+    teacher = {"input_size": 256, "least_crop": 0.55, "backbone_trainable_layers": 0}
+    yield {"teacher": teacher | {"data": data}, "quarter-teacher": teacher | few}
     runs = {
         "published": student | {"recipe": "published", "multi_scale": False},
         "flow": student | {"head": "flow"},

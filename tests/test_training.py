@@ -216,7 +216,8 @@ def test_a_run_of_format_one_resumes(recipe, kind, screws, tmp_path):
     if kind == "yolo":  # with a test split, which that release validated on
         splits = {"train": read_split(data, "train"), "test": read_split(drawn(data, [2] * 2, "test", 1), "test")}
         write_dataset(splits, data := tmp_path / "yolo", to="yolo-obb")
-    words = [sys.executable, "-m", "lineae.cli", *WORDS, f"recipe={recipe}", "use_ema=true", "epochs=2", "--data", data]
+    options = f"recipe={recipe}", "use_ema=true", "epochs=2", "amp=false"  # releases round BF16 at different places
+    words = [sys.executable, "-m", "lineae.cli", *WORDS, *options, "--data", data]
     for ending in (["--output", "whole"], ["--output", "stopped", "--max-train-steps", "4"]):
         subprocess.run([*words, *ending], cwd=tmp_path, check=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert same_weights(lineae.train(resume=tmp_path / "stopped"), Run(tmp_path / "whole"))

@@ -38,12 +38,22 @@ class EncoderLayer(nn.Module):
         return x.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 
 # %% ../../nbs/models/04_encoder.ipynb #324cf77f
+def _as_3x3(weight: Tensor) -> Tensor:
+    rows, columns = ((3 - side) // 2 for side in weight.shape[2:])
+    return F.pad(weight, (columns, columns, rows, rows))
+
+
 class Bottleneck(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.branches = nn.ModuleList(ConvUnit(width, width, kernel) for kernel in ((3, 3), (1, 1), (3, 1), (1, 3)))
 
     def forward(self, x: Tensor) -> Tensor:
+        kernels = [unit.frozen_kernel() for unit in self.branches if isinstance(unit, ConvUnit)]
+        if all(kernels):
+            weights, biases = zip(*filter(None, kernels))
+            weight, bias = torch.stack([*map(_as_3x3, weights)]).sum(0), torch.stack(biases).sum(0)
+            return F.silu(F.conv2d(x, weight, bias, padding=1))
         first, *rest = (branch(x) for branch in self.branches)
         return F.silu(sum(rest, first))
 
@@ -51,8 +61,7 @@ class Bottleneck(nn.Module):
         """Expects the branches to be folded already."""
         first, *rest = (module for module in self.modules() if isinstance(module, nn.Conv2d))
         for conv in rest:
-            rows, columns = ((3 - side) // 2 for side in conv.kernel_size)
-            first.weight.data += F.pad(conv.weight, (columns, columns, rows, rows))
+            first.weight.data += _as_3x3(conv.weight)
             first.bias.data += conv.bias  # type: ignore[union-attr, operator]
         del self.branches[1:]
 

@@ -24,7 +24,7 @@ class AffineReLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scale, bias = self.scale.to(x.dtype), self.bias.to(x.dtype)
-        if x.is_cpu:  # where `addcmul` is not vectorised for BF16 scalars
+        if x.is_cpu and x.dtype == torch.bfloat16:  # for which `addcmul` is several times slower
             return (F.relu(x) * scale).add_(bias)
         return torch.addcmul(bias, F.relu(x), scale).to(x.dtype)
 
@@ -48,18 +48,23 @@ class ConvUnit(nn.Module):
         self.norm: nn.Module = nn.BatchNorm2d(outputs)
         self.act = act or nn.Identity()
 
+    def frozen_kernel(self) -> tuple[Tensor, Tensor] | None:
+        """In training with a frozen norm, the weight and the bias of one convolution that does the work of both."""
+        norm = self.norm
+        if not (self.training and isinstance(norm, nn.BatchNorm2d) and not norm.training):
+            return None
+        assert norm.running_mean is not None and norm.running_var is not None
+        gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return self.conv.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
+
     def forward(self, x: Tensor) -> Tensor:
-        conv, norm = self.conv, self.norm
+        conv = self.conv
         if self.training and conv.groups > 1 and conv.stride[0] > 1 and torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):  # oneDNN's gradient of such a layer is very slow in BF16
                 return self(x.float()).to(x.dtype)
-        if self.training and isinstance(norm, nn.BatchNorm2d) and not norm.training:
-            # A frozen norm is applied to the weights, which are far smaller than the map.
-            assert norm.running_mean is not None and norm.running_var is not None
-            gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            weight, bias = conv.weight * gain[:, None, None, None], norm.bias - norm.running_mean * gain
-            return self.act(F.conv2d(x, weight, bias, conv.stride, conv.padding, groups=conv.groups))
-        return self.act(norm(conv(x)))
+        if kernel := self.frozen_kernel():
+            return self.act(F.conv2d(x, *kernel, conv.stride, conv.padding, groups=conv.groups))
+        return self.act(self.norm(conv(x)))
 
     def fold(self) -> None:
         if isinstance(self.norm, nn.BatchNorm2d):

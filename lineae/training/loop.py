@@ -137,9 +137,12 @@ def _announce(state: TrainState, setup: Setup, run: Run, began: float) -> None:
     if state.ranks.rank == 0:
         settings = state.network.config.inference
         crops = f", on crops of {settings.tile} pixels" * bool(settings.tile)
-        norms = ", frozen norms" * setup.config.freezing.freeze_norm
+        freezing = setup.config.freezing
+        frozen = ", frozen norms" * freezing.freeze_norm + ", frozen early layers" * bool(
+            freezing.backbone_trainable_layers
+        )
         shape = f"input {'x'.join(map(str, settings.input_size))}{crops}, {settings.num_queries} queries"
-        say(f"plan: {shape}, batches of {schedule.batch_size}{norms}")
+        say(f"plan: {shape}, batches of {schedule.batch_size}{frozen}")
         say(f"training on {state.ranks.device} for {state.total} steps{expected}, into {run.folder}")
 
 
