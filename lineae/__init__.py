@@ -34,7 +34,7 @@ if "huggingface_hub.constants" in sys.modules and os.environ["HF_HUB_DISABLE_TEL
     sys.modules["huggingface_hub.constants"].HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
 
 # %% ../nbs/99_package.ipynb #b0b5f33d
-__version__ = "0.4.1"
+__version__ = "0.5.0"
 _all_ = ["load", "train", "evaluate", "export", "benchmark", "Detector", "Lines", "LineaeError", "SAMPLE", "widgets"]
 
 
