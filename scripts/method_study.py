@@ -58,7 +58,7 @@ def stages(data, backbone, root):
         "quarter": student | few,
     }
     yield {f"{name}-seed{seed}": options | {"seed": seed} for seed in SEEDS for name, options in runs.items()}
-    reranked = {"data": data, "stage": "quality", "steps": 200}
+    reranked = {"data": data, "stage": "quality", "steps": 600}
     yield {
         f"published-reranked-seed{seed}": reranked | {"init_checkpoint": root / f"published-seed{seed}", "seed": seed}
         for seed in SEEDS
