@@ -1620,6 +1620,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'lineae.runtime.devices.choose_device': ( 'runtime/devices.html#choose_device',
                                                                                   'lineae/runtime/devices.py'),
                                         'lineae.runtime.devices.cpu_facts': ('runtime/devices.html#cpu_facts', 'lineae/runtime/devices.py'),
+                                        'lineae.runtime.devices.cpu_lacks_vnni': ( 'runtime/devices.html#cpu_lacks_vnni',
+                                                                                   'lineae/runtime/devices.py'),
                                         'lineae.runtime.devices.cpu_quota': ('runtime/devices.html#cpu_quota', 'lineae/runtime/devices.py'),
                                         'lineae.runtime.devices.cpu_threads': ( 'runtime/devices.html#cpu_threads',
                                                                                 'lineae/runtime/devices.py'),

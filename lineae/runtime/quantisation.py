@@ -26,19 +26,19 @@ from .onnx_graph import quiet
 OPERATORS, NARROW = ["Conv", "MatMul", "Gemm"], 100
 
 
-def exact_nodes(graph: onnx.GraphProto) -> list[str]:
+def exact_nodes(graph: onnx.GraphProto, linear_layers: bool = True) -> list[str]:
     """The names of the convolutions and linear layers that are not quantised."""
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     names, halvings = [], 0
     for node in (node for node in graph.node if node.op_type in OPERATORS):
         weight = shapes.get(node.input[1], [1, 1])  # attention multiplies two activations
-        if halvings < 2 or (weight[1] == 1 if node.op_type == "Conv" else min(weight) < NARROW):
+        if halvings < 2 or (weight[1] == 1 if node.op_type == "Conv" else not linear_layers or min(weight) < NARROW):
             names.append(node.name)
         halvings += sum(int(math.log2(option.ints[0])) for option in node.attribute if option.name == "strides")
     return names
 
 # %% ../../nbs/runtime/04_quantisation.ipynb #f468983e
-def quantise(path: Path, images: Iterable[Array], signed: bool) -> None:
+def quantise(path: Path, images: Iterable[Array], signed: bool, linear_layers: bool = True) -> None:
     """Rewrite an FP32 file in the quantise-dequantise form, calibrated on these RGB `images`."""
     interface, _, data_files, _ = inspect_onnx(path)
     require(not data_files, "a model above 2 GiB cannot be calibrated; use bf16")
@@ -51,7 +51,8 @@ def quantise(path: Path, images: Iterable[Array], signed: bool) -> None:
 
     extra: Row = {"ActivationSymmetric": signed, "QuantizeBias": False, "CalibMovingAverage": True}
     extra["OpTypesToExcludeOutputQuantization"] = OPERATORS
-    options: Row = {"op_types_to_quantize": OPERATORS, "nodes_to_exclude": exact_nodes(onnx.load(path).graph)}
+    exact = exact_nodes(onnx.load(path).graph, linear_layers)
+    options: Row = {"op_types_to_quantize": OPERATORS, "nodes_to_exclude": exact}
     options |= {} if signed else {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
     with quiet():
         quantization.quantize_static(path, path, Calibration(), per_channel=True, extra_options=extra, **options)

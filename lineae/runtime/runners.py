@@ -23,7 +23,7 @@ from ..core.config import ModelConfig
 from ..io.images import resize
 from .agreement import agreement, require_agreement, sample_images
 from .backends.openvino_backend import OpenVinoBackend
-from .devices import cpu_threads, gpu_has_bf16, hardware_name, versions
+from .devices import cpu_lacks_vnni, cpu_threads, gpu_has_bf16, hardware_name, versions
 from .forks import PerProcess, no_fork
 from .interface import Backend, Detections, Interface, OnnxFacts, inspect_onnx
 from .prebuilt import complete_graph, prebuilt_file
@@ -144,7 +144,7 @@ def _export(snapshot: Snapshot, options: LoadOptions, has_bf16: bool, path: Path
     if quantised:
         from lineae.runtime.quantisation import general_images, quantise
 
-        quantise(path, general_images(), signed=False)
+        quantise(path, general_images(), signed=False, linear_layers=not cpu_lacks_vnni())
 
 
 def _cached_graph(snapshot: Snapshot, options: LoadOptions) -> Graph:
@@ -159,7 +159,7 @@ def _cached_graph(snapshot: Snapshot, options: LoadOptions) -> Graph:
         write_json(folder / "model.json", {"config": interface.config.flat(), "precision": precision})
 
     has_bf16 = _has_bf16(options)
-    settings = options.changes, options.precision, has_bf16, options.batch_size
+    settings = options.changes, options.precision, has_bf16, cpu_lacks_vnni(), options.batch_size
     key = fingerprint(snapshot.sha256, snapshot.variant, settings, _code_version())
     facts = read_json(cached("onnx", key, build) / "model.json")
     interface = Interface(ModelConfig.from_stored(facts["config"]), "pixels", options.batch_size)
