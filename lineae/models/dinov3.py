@@ -91,9 +91,11 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         heads = F.linear(x, self.qkv.weight, self._bias()).unflatten(-1, (-1, HEAD_WIDTH))
         query_key, value = heads.split(2 * x.shape[-1] // HEAD_WIDTH, 2)
-        parts = *rotate(query_key, cos, sin).chunk(2, 2), value
-        query, key, value = (part.transpose(1, 2) for part in parts)
-        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        query, key = rotate(query_key, cos, sin).chunk(2, 2)
+        if torch.compiler.is_exporting():
+            query = F.pad(query, (0, 0, 0, 0, 0, -x.shape[1] % 16))
+        mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (query, key, value)))
+        return self.proj(mixed.transpose(1, 2).flatten(2)[:, : x.shape[1]])
 
     def fold(self) -> None:
         self.qkv.bias.data, self.masks_key_bias = self._bias(), False
