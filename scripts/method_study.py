@@ -28,6 +28,7 @@ QUESTIONS = {  # each with its score, and its runs, of which the first is the ba
     "unlabelled": ("sap10", "quarter", "quarter-unlabelled"),
     "reranking": ("sap5", "published", "published-reranked"),
     "flow": ("sap10", "labels", "flow"),
+    "flow-at-equal-time": ("sap10", "labels-twice", "flow"),
 }
 
 
@@ -54,6 +55,7 @@ def stages(data, backbone, root):
         "taught": taught,
         "taught-features": taught | {"distill_feature_weight": 1},
         "quarter-unlabelled": taught | few | unlabelled | {"distill_weight": 0},
+        "labels-twice": student | {"steps": 2 * SIZE["steps"]},
         "labels": student,
         "quarter": student | few,
     }

@@ -59,7 +59,7 @@ class Logger:
         """Record a validation, and keep the weights if they are the best so far."""
         epoch, metric = row["epoch"], self.config.validation.selection_metric
         row["seconds"] = time.monotonic() - self.began
-        if is_best := not self.rows or (not row["partial"] and self.merit(row) > max(map(self.merit, self.rows))):
+        if is_best := not self.rows or (not row["partial"] and self.merit(row) >= max(map(self.merit, self.rows))):
             self.save(network, self.run.best, epoch=epoch, step=row["step"])
             row |= self._render(self.run.renders / f"best_epoch_{epoch:04}", detector)
         if (interval := self.config.run.save_checkpoint_interval) and (epoch + 1) % interval == 0:
@@ -93,7 +93,7 @@ class Logger:
         self.plotted = time.monotonic()
 
     def complete(self, extra: Row) -> None:
-        best = max(self.rows, key=self.merit)
+        best = next(row for row in reversed(self.rows) if row["best"])
         record = {"steps": self.rows[-1]["step"], "best_epoch": best["epoch"], "validation": best["validation"]}
         write_json(self.run.completion_file, record | {"best_sha256": sha256(self.run.best)} | extra)
 
