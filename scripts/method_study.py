@@ -28,7 +28,7 @@ QUESTIONS = {  # each with its score, and its runs, of which the first is the ba
     "unlabelled": ("sap10", "quarter", "quarter-unlabelled"),
     "reranking": ("sap5", "published", "published-reranked"),
     "flow": ("sap10", "labels", "flow"),
-    "flow-at-equal-time": ("sap10", "labels-twice", "flow"),
+    "flow-against-twice-the-steps": ("sap10", "labels-twice", "flow"),
 }
 
 
