@@ -94,7 +94,7 @@ class Attention(nn.Module):
         query, key = rotate(query_key, cos, sin).chunk(2, 2)
         if torch.compiler.is_exporting():
             query = F.pad(query, (0, 0, 0, 0, 0, -x.shape[1] % 16))
-        mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (query, key, value)))
+        mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
         return self.proj(mixed.transpose(1, 2).flatten(2)[:, : x.shape[1]])
 
     def fold(self) -> None:
