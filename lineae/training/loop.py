@@ -133,7 +133,8 @@ def _announce(state: TrainState, setup: Setup, run: Run, began: float) -> None:
             state.shorten(
                 state.ranks.on_first(lambda: max(2, (began + 60 * schedule.minutes - time.monotonic()) / seconds))
             )
-        expected = f", about {state.total * seconds / 60:.1f} minutes" + " or less" * bool(schedule.patience)
+        early = " unless it ends early" * bool(schedule.patience)
+        expected = f", about {state.total * seconds / 60:.1f} minutes{early}"
     if state.ranks.rank == 0:
         settings = state.network.config.inference
         crops = f", on crops of {settings.tile} pixels" * bool(settings.tile)
