@@ -100,7 +100,7 @@ def _detect_and_measure(detector: Detector, truth: Split) -> tuple[list[Detectio
     figures = {"refined_sap10": score(fitted, truth).figures["sap10"]} if fitted else {}
     return every, figures | count_figures(kept, truth) | measures.figures()
 
-
+# %% ../../nbs/evaluation/04_evaluate.ipynb #96e5aa51
 def evaluate(
     detector: Detector,
     data: Datasets,

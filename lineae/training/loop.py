@@ -138,15 +138,13 @@ def _announce(state: TrainState, setup: Setup, run: Run, began: float) -> None:
     if state.ranks.rank == 0:
         settings = state.network.config.inference
         crops = f", on crops of {settings.tile} pixels" * bool(settings.tile)
-        freezing = setup.config.freezing
-        frozen = ", frozen norms" * freezing.freeze_norm + ", frozen early layers" * bool(
-            freezing.backbone_trainable_layers
-        )
+        norms = ", frozen norms" * setup.config.freezing.freeze_norm
+        layers = ", frozen early layers" * bool(setup.config.freezing.backbone_trainable_layers)
         shape = f"input {'x'.join(map(str, settings.input_size))}{crops}, {settings.num_queries} queries"
-        say(f"plan: {shape}, batches of {schedule.batch_size}{frozen}")
+        say(f"plan: {shape}, batches of {schedule.batch_size}{norms}{layers}")
         say(f"training on {state.ranks.device} for {state.total} steps{expected}, into {run.folder}")
 
-
+# %% ../../nbs/training/23_loop.ipynb #60392683
 def _calibrate(setup: Setup, split: Split, run: Run, device: torch.device) -> Row:
     chosen = calibrate_weights(run.best, split, device, setup.config, setup.manifest.get("given", ()))
     named = zip(setup.objective.network.config.class_names, chosen["thresholds"])
@@ -167,7 +165,7 @@ def _end(state: TrainState, setup: Setup, logger: Logger) -> None:
     elif setup.config.run.part_minutes:
         say(f"{state.step} of {state.total} steps are done; run the same command for the next part")
 
-
+# %% ../../nbs/training/23_loop.ipynb #00e65da0
 def _train_in(run: Run, setup: Setup, ranks: Ranks, resume: bool, began: float) -> None:
     state, selected = TrainState(setup, ranks), setup.selected and setup.objective.for_selection(setup.selected)
     with closing(state), ExitStack() as stack:
